@@ -1,0 +1,1 @@
+"""Triangles, special functions and chunked maps. Nothing here knows about priors."""

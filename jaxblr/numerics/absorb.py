@@ -1,0 +1,117 @@
+"""Stack rows under a triangle: the one way in, which picks the method and has the derivative."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jaxblr.numerics.batching import (
+    Window,
+    batchwise,
+    chunk_elements,
+    even_size,
+    map_windows,
+    redo_where,
+    select,
+    take,
+)
+from jaxblr.numerics.gram import fold_gram
+from jaxblr.numerics.householder import fold_few, fold_qr, merge_triangles, qr_block
+from jaxblr.numerics.rows import Rows, Source
+from jaxblr.numerics.triangle import Triangle, broadcast, map_parts, with_batch_rank
+
+# Up to this many rows are reflected straight into the triangle.
+_FEW = 4
+# A triangle with this many times the new rows is mid-stream, and takes them without rounding.
+_STREAM = 16
+
+
+def absorb(base: Triangle, rows: Rows) -> Triangle:
+    """The triangle of `base` stacked on `rows`. Batch axes broadcast."""
+    design = jnp.broadcast_shapes(base.design_shape, rows.design_shape)
+    batch = jnp.broadcast_shapes(base.batch_shape, rows.batch_shape, design)
+    if rows.X.shape[-2] == 0 or 0 in batch:
+        return broadcast(base, design, batch)
+    rank = len(batch)
+    stacked = _absorb(with_batch_rank(base, rank), rows.with_batch_rank(rank))
+    return with_batch_rank(stacked, rank, len(design))
+
+
+def combine(first: Triangle, second: Triangle) -> Triangle:
+    """The triangle of two triangles stacked. Batch axes broadcast."""
+    design = max(len(first.design_shape), len(second.design_shape))
+    rank = max(len(first.batch_shape), len(second.batch_shape))
+    stacked = _combine(with_batch_rank(first, rank), with_batch_rank(second, rank))
+    return with_batch_rank(stacked, rank, design)
+
+
+_combine = merge_triangles
+
+
+def _absorb(base: Triangle, rows: Rows) -> Triangle:
+    if rows.X.shape[-2] <= _FEW:
+        return fold_few(base, rows)
+    return _fold(base, rows)
+
+
+@batchwise
+def _fold(base: Triangle, rows: Rows) -> Triangle:
+    """Reorder the batch axes into designs and then their responses, and work through the designs."""
+    design = jnp.broadcast_shapes(base.design_shape, rows.design_shape)
+    batch = jnp.broadcast_shapes(base.batch_shape, rows.batch_shape, design)
+    rank = len(batch)
+    order = sorted(range(rank), key=lambda axis: design[axis] == 1)
+    own = sum(size != 1 for size in design)
+    shape = tuple(design[axis] for axis in order[:own])
+    shared = tuple(batch[axis] for axis in order[own:])
+
+    def arrange(leaf: Array) -> Array:
+        leaf = leaf.transpose(*order, *range(rank, leaf.ndim))
+        lead, core = leaf.shape[:own], leaf.shape[rank:]
+        if math.prod(leaf.shape[own:rank]) > 1:
+            leaf = jnp.broadcast_to(leaf, lead + shared + core)
+        return leaf.reshape(*lead, -1, *core)
+
+    def restore(leaf: Array, _: int, of_design: bool) -> Array:
+        leaf = leaf.reshape(shape + ((1,) * len(shared) if of_design else shared) + leaf.shape[2:])
+        return leaf.transpose(*map(order.index, range(rank)), *range(rank, leaf.ndim))
+
+    base, rows = jax.tree.map(arrange, (base, rows))
+    total, responses = math.prod(shape), math.prod(shared)
+    n, p = rows.X.shape[-2:]
+    # Elimination needs some dozens of designs at once, so long ones are read in blocks.
+    block = even_size(n, max(256, 8 * p, chunk_elements() // ((p + 1) * min(total, 96))))
+    if responses > 1:
+        block = min(n, qr_block(p))
+    limit = chunk_elements() // ((p + responses) * max(block, 2 * p))
+
+    def of_chunk(sets: Window) -> Triangle:
+        start = jax.tree.map(lambda leaf: take(leaf, shape, sets), base)
+        return _fold_chunk(start, Source(rows, shape, sets), responses, block)
+
+    return map_parts(restore, map_windows(of_chunk, total, limit))
+
+
+def _fold_chunk(start: Triangle, source: Source, responses: int, block: int) -> Triangle:
+    sets = source.sets
+    assert isinstance(sets, Window)
+    streaming = start.sums.count[:, 0] >= _STREAM * source.length
+    base = select(streaming, jax.tree.map(jnp.zeros_like, start), start)
+
+    def again(members: Array) -> Triangle:
+        some = jax.tree.map(lambda leaf: take(leaf, leaf.shape[:1], members), base)
+        return fold_qr(some, source._replace(sets=sets.start + members))
+
+    if responses > 1:
+        folded = fold_qr(base, source)
+    else:
+        folded, trusted = fold_gram(base, source, block)
+        folded = redo_where(~trusted, again, folded, -(-sets.size // 8))
+    folded = broadcast(folded, (sets.size, 1), (sets.size, responses))
+    return lax.cond(
+        streaming.any(),
+        lambda: select(streaming, merge_triangles(start, folded), folded),
+        lambda: folded,
+    )

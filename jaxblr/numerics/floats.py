@@ -1,0 +1,76 @@
+"""Floating-point building blocks: pinned products, and sums and shifts that keep their digits."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxblr.numerics.batching import Tree
+
+# Without this, a float32 product is TF32 on a GPU and bfloat16 on a TPU.
+einsum = partial(jnp.einsum, precision="highest")
+
+
+def _reduce(pairwise: Callable, whole: Callable, x: Array, axis: int = -1) -> Array:
+    # On a CPU a reduction is a call of its own, which a few fused terms beat tenfold.
+    if not 0 < x.shape[axis] <= 8:
+        return whole(x, axis)
+    return reduce(pairwise, (lax.index_in_dim(x, k, axis, False) for k in range(x.shape[axis])))
+
+
+total = jax.jit(partial(_reduce, lax.add, jnp.sum), static_argnums=1)
+largest = jax.jit(partial(_reduce, lax.max, jnp.max), static_argnums=1)
+
+
+def matvec(matrix: Float[Array, "... m k"], vector: Float[Array, "... k"]) -> Float[Array, "... m"]:
+    """Multiply, broadcasting over leading axes without copying a shared matrix."""
+    if matrix.size // max(matrix.shape[-2] * matrix.shape[-1], 1) * vector.shape[-1] < vector.size:
+        return einsum("...mk,...k->...m", matrix, vector)
+    # On a CPU, many small products run faster as one fused sum than as a batched dot.
+    return total(matrix * vector[..., None, :])
+
+
+def diagonal(matrix: Float[Array, "... p p"]) -> Float[Array, "... p"]:
+    """The diagonal as a strided slice, which fuses where a gather does not."""
+    p = matrix.shape[-1]
+    return matrix.reshape(*matrix.shape[:-2], p * p)[..., :: p + 1]
+
+
+def add_compensated(high: Tree, low: Tree, increment: Tree) -> tuple[Tree, Tree]:
+    """Add to the unevaluated sums `high + low`, keeping in `low` what `high` cannot hold."""
+
+    def left_out(total: Array, a: Array, b: Array) -> Array:
+        taken = total - a
+        return (a - (total - taken)) + (b - taken)
+
+    increment = jax.tree.map(jnp.add, increment, low)
+    total = jax.tree.map(jnp.add, high, increment)
+    return total, jax.tree.map(left_out, total, high, increment)
+
+
+def leading_half(x: Array) -> Array:
+    """`x` with the lower half of its significand cleared. The product of two such is exact."""
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.dtype(f"int{info.bits}"))
+    return lax.bitcast_convert_type(bits & -(1 << (info.nmant + 2) // 2), x.dtype)
+
+
+def subtract_multiple(x: Array, multiple: Array, of: Array) -> Array:
+    """`x - multiple * of`, rounded relative to the result. `multiple` is a `leading_half`."""
+    high = leading_half(of)
+    return (x - multiple * high) - multiple * (of - high)
+
+
+def nonzero(x: Array) -> Array:
+    """`x` with ones for zeros: a divisor for a numerator that vanishes with it."""
+    return jnp.where(x == 0, 1, x)
+
+
+def join(matrix: Float[Array, "... p"], column: Float[Array, "..."]) -> Float[Array, "... q"]:
+    """Append a last column, broadcasting the leading axes."""
+    shape = jnp.broadcast_shapes(matrix.shape[:-1], column.shape)
+    parts = [jnp.broadcast_to(x, (*shape, x.shape[-1])) for x in (matrix, column[..., None])]
+    return jnp.concatenate(parts, -1)

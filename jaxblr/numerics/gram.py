@@ -1,0 +1,165 @@
+"""The fast way to a triangle: the Gram matrix of centred columns, checked and refined.
+
+A Gram matrix squares the condition number. Centring removes the usual cause of a large one, the
+inverse factor measures what is left, and a pass over the residuals restores a close fit. Designs
+that are collinear even so are reported as untrusted.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxblr.numerics.batching import Tree, even_size, select
+from jaxblr.numerics.cholesky import factorise
+from jaxblr.numerics.floats import add_compensated, diagonal, einsum, join, largest, matvec, subtract_multiple, total
+from jaxblr.numerics.rows import Rows, Source
+from jaxblr.numerics.solve import assess
+from jaxblr.numerics.triangle import (
+    Centre,
+    Sums,
+    Triangle,
+    centre,
+    common_shifts,
+    from_sums,
+    reshift,
+)
+
+# Up to this many columns, one pass with a running sum for each product beats a matrix product.
+_NARROW = 8
+
+# The shifted and weighted [X y]: a list of its columns if it is narrow.
+Columns = Array | list[Array]
+
+
+def fold_gram(base: Triangle, source: Source, block: int) -> tuple[Triangle, Bool[Array, " c"]]:
+    """Stack designs of one response each under `base`, and say which results to trust."""
+    p = base.columns
+    # Shifts leave the lower rows of the base alone, so a shared base is multiplied out once.
+    lower = join(base.sums.factor, base.sums.target)[:, 0, 1:]
+    base = reshift(base, *common_shifts(centre(base), _guess_centre(source)))
+    upper = join(base.sums.factor[:, 0, 0], base.sums.target[:, 0, 0])
+    shifts = base.x_shift, base.y_shift
+    sum_rows = _row_summer(source, block, *shifts)
+    gram, count, log_weight = sum_rows(lambda rows, A: (_gram(A), *rows.totals()))
+    gram = gram[:, 0] + einsum("cki,ckj->cij", lower, lower) + upper[:, None] * upper[..., None]
+    squares = diagonal(gram)
+    factor, target, residual, inverse, solution = factorise(gram)
+
+    # Rounding in the Gram matrix is magnified by the variance inflation factors. These limits
+    # allow the loss of about three digits of the variances and of the residual sum, and keep
+    # the solution within a few hundredths of its standard error in float32.
+    inflation = total(inverse**2, -2) * squares[:, :p]
+    smallest = jnp.finfo(gram.dtype).tiny / jnp.finfo(gram.dtype).eps
+    trusted = (total(inflation) < 2000 + 32 * p) & (largest(-squares[:, :p]) < -smallest)
+    terms = total(solution**2 * squares[:, :p]) + squares[:, p]
+    count, before = base.sums.count + count, base.sums.residual[:, 0]
+    magnified = jnp.maximum(1e-3, 1e-9 * count[:, 0] * largest(inflation))
+    close = trusted & (terms * magnified > residual + before)
+
+    def refine() -> tuple[Array, ...]:
+        mix = join(-solution, jnp.ones_like(residual))
+        cross = sum_rows(lambda _, A: _cross(A, mix))[:, 0]
+        for rows in (lower, upper[:, None]):
+            misfit = matvec(rows, mix)
+            cross += join(matvec(rows[..., :p].mT, misfit), total(misfit**2))
+        step = matvec(inverse, cross[:, :p])
+        better = (
+            matvec(factor, solution) + step,
+            cross[:, p] - total(step**2),
+            solution + total(inverse * step[..., None], -2),
+        )
+        return select(close, better, (target, residual, solution))
+
+    target, residual, solution = lax.cond(close.any(), refine, lambda: (target, residual, solution))
+    known = assess(
+        solution, inverse, squares[:, :p], factor[:, 0], target, *(s[:, 0] for s in shifts)
+    )
+    parts = (factor, target, jnp.maximum(residual, 0) + before), known
+    parts, known = jax.tree.map(lambda part: part[:, None], parts)
+    sums = Sums(*parts, count, base.sums.log_weight + log_weight)
+    return from_sums(sums, *shifts)._replace(known=known), trusted
+
+
+def _guess_centre(source: Source) -> Centre:
+    """The centre of a few spaced rows, where column 0 looks like an intercept; otherwise zero."""
+    stride = -(-source.length // (4 if source.rows.mask is None else 8))
+    rows = jax.tree.map(lambda part: part[:, :, ::stride], source.read())
+    found = rows.centre()
+    ones = rows.weigh(jnp.ones_like(rows.X[..., 0]))
+    along = total(ones * rows.weigh(rows.X[..., 0]))
+    level = along**2 > 0.95 * total(ones**2) * found.weight
+    return Centre(
+        found.weight * stride, jnp.where(level[..., None], found.x, 0), jnp.where(level, found.y, 0)
+    )
+
+
+def _row_summer(source: Source, block: int, x_shift: Array, y_shift: Array) -> Callable:
+    """Make a function that sums `function(rows, columns)` over segments of the rows.
+
+    Segments lie along the second batch axis. They are short because the error of a running sum
+    grows with its length.
+    """
+    n, p = source.rows.X.shape[-2:]
+    segments = -(-even_size(n, block) // max(256, 8 * p))
+
+    def cut(part: Array) -> Array:
+        return part.reshape(len(part), segments, -1, *part.shape[3:])
+
+    def prepare(read: Callable[..., Rows]) -> tuple[Rows, Columns]:
+        rows = jax.tree.map(cut, read())
+        return rows, (_columns if p <= _NARROW else Rows.augmented)(rows, x_shift, y_shift)
+
+    def over_segments(parts: Tree) -> Tree:
+        return jax.tree.map(lambda part: total(part, 1)[:, None], parts)
+
+    if block >= n and p > _NARROW:
+        # One tile holds everything, so a second pass can use it again.
+        tile = source.reduce(prepare, None, block, segments)
+        return lambda function: over_segments(function(*tile))
+
+    def sum_rows(function: Callable[[Rows, Columns], Tree]) -> Tree:
+        def of_block(read: Callable[..., Rows]) -> tuple[Tree, Tree]:
+            high = over_segments(function(*prepare(read)))
+            return high, jax.tree.map(jnp.zeros_like, high)
+
+        return source.reduce(of_block, lambda a, b: add_compensated(*a, b[0]), block, segments)[0]
+
+    return sum_rows
+
+
+def _columns(rows: Rows, x_shift: Array, y_shift: Array) -> list[Array]:
+    lead = rows.X[..., 0]
+    given = [rows.X[..., j] for j in range(1, rows.X.shape[-1])] + [rows.y]
+    shifts = [x_shift[..., j] for j in range(1, rows.X.shape[-1])] + [y_shift]
+    shifted = [subtract_multiple(x, s[..., None], lead) for x, s in zip(given, shifts, strict=True)]
+    return list(jnp.broadcast_arrays(*(rows.weigh(column) for column in (lead, *shifted))))
+
+
+def _sum_each(terms: list[Array]) -> Array:
+    """Sum several arrays over their last axis in one pass, and stack the sums."""
+    zeros = [np.zeros((), terms[0].dtype)] * len(terms)
+    sums = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (terms[0].ndim - 1,))
+    return jnp.stack(sums)
+
+
+def _gram(A: Columns) -> Float[Array, "c m q q"]:
+    if not isinstance(A, list):
+        return einsum("cmni,cmnj->cmij", A, A)
+    upper = np.triu_indices(len(A))
+    sums = _sum_each([A[i] * A[j] for i, j in zip(*upper, strict=True)])
+    position = np.zeros((len(A), len(A)), np.int32)
+    position[upper] = position[upper[::-1]] = np.arange(len(sums))
+    return sums[position].transpose(2, 3, 0, 1)
+
+
+def _cross(A: Columns, mix: Float[Array, "c q"]) -> Float[Array, "c m q"]:
+    """The products of the residuals `A mix` with each column of X, then with themselves."""
+    if not isinstance(A, list):
+        misfit = total(A * mix[:, None, None])
+        return join(total(A * misfit[..., None], -2)[..., :-1], total(misfit**2))
+    misfit = sum((x * mix[:, j, None, None] for j, x in enumerate(A[:-1])), A[-1])
+    return _sum_each([column * misfit for column in (*A[:-1], misfit)]).transpose(1, 2, 0)

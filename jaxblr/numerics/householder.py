@@ -1,0 +1,172 @@
+"""Orthogonal ways to a triangle, which hold for any rank and any condition number."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxblr.numerics.batching import Window, chunk_elements, map_windows, take, with_rank
+from jaxblr.numerics.floats import add_compensated, diagonal, einsum, join, largest, nonzero, total
+from jaxblr.numerics.rows import Rows, Source
+from jaxblr.numerics.triangle import (
+    Sums,
+    Triangle,
+    broadcast,
+    centre,
+    common_shifts,
+    from_sums,
+    map_parts,
+    reshift,
+)
+
+
+@jax.jit
+def merge_triangles(first: Triangle, second: Triangle) -> Triangle:
+    """Stack two triangles and re-triangularise. `first` keeps what rounding has left out of it."""
+    shifts = common_shifts(centre(first), centre(second))
+    rest = reshift(second, *shifts).sums
+    # Counts past 2^24 are only exact with their low parts.
+    first = first._replace(low=first.low._replace(count=first.low.count + second.low.count))
+    return _reflect(reshift(first, *shifts), rest)
+
+
+def fold_few(base: Triangle, rows: Rows) -> Triangle:
+    """Stack n rows under a triangle in O(n p²), keeping what rounding leaves out."""
+    base = _centred(base, rows)
+    X, y = rows.shifted_X(base.x_shift), rows.shifted_y(base.y_shift)
+    return _reflect(base, Sums(X, y, jnp.zeros_like(base.y_shift), *rows.totals()))
+
+
+def _reflect(triangle: Triangle, rows: Sums) -> Triangle:
+    """Absorb `rows`, whose factor has any number of rows, with one reflection for each column.
+
+    A row of the triangle changes by an increment that is small when the new rows are, and that is
+    accurate relative to its own size. So a million updates round no worse than one.
+    """
+    triangle = broadcast(triangle, triangle.design_shape, triangle.batch_shape)
+    old = triangle.sums
+    index = jnp.arange(triangle.columns, dtype=jnp.int32)
+    columns = with_rank(index, triangle.x_shift.ndim)
+
+    def step(rest: tuple[Array, Array], at: tuple[Array, ...]) -> tuple[tuple, tuple]:
+        (X, y), (k, row, target) = rest, at
+        x = lax.dynamic_index_in_dim(X, k, -1, False, allow_negative_indices=False)
+        pivot = lax.dynamic_index_in_dim(row, k, -1, allow_negative_indices=False)
+        scale = nonzero(jnp.maximum(largest(jnp.abs(x))[..., None], pivot))
+        x, pivot = x / scale, pivot / scale
+        squares = total(x * x)[..., None]
+        length = nonzero(jnp.sqrt(pivot * pivot + squares))
+        growth, x, lever = squares / (length + pivot) / length, x / length, x / (length + pivot)
+        to_row = jnp.where(columns >= k, total(x[..., None] * X, -2) - growth * row, 0)
+        to_target = total(x * y) - growth[..., 0] * target
+        X = X - lever[..., None] * (2 * row + to_row)[..., None, :]
+        return (X, y - lever * (2 * target + to_target)[..., None]), (to_row, to_target)
+
+    start = (
+        jnp.broadcast_to(rows.factor, triangle.design_shape + rows.factor.shape[-2:]),
+        jnp.broadcast_to(rows.target, triangle.batch_shape + rows.target.shape[-1:]),
+    )
+    by_row = (index, jnp.moveaxis(old.factor, -2, 0), jnp.moveaxis(old.target, -1, 0))
+    (_, misfit), (to_factor, to_target) = lax.scan(step, start, by_row)
+    increment = rows._replace(
+        factor=jnp.moveaxis(to_factor, 0, -2),
+        target=jnp.moveaxis(to_target, 0, -1),
+        residual=rows.residual + total(misfit**2),
+    )
+    sums, low = add_compensated(old, triangle.low, increment)
+    return from_sums(sums, triangle.x_shift, triangle.y_shift, low)
+
+
+def fold_qr(base: Triangle, source: Source) -> Triangle:
+    """Stack designs under `base` by QR factorisation, once for all the responses of each."""
+    responses = max(source.rows.y.shape[len(source.shape)], base.y_shift.shape[1])
+    nothing = jax.tree.map(jnp.zeros_like, base)
+    limit = qr_block(base.columns)
+    on_top = base if source.length <= limit else nothing
+
+    def of_block(read: Callable[..., Rows]) -> Triangle:
+        return _one_response(on_top, read()) if responses == 1 else _many(on_top, read, responses)
+
+    return source.reduce(of_block, merge_triangles, limit, initial=base)
+
+
+def qr_block(columns: int) -> int:
+    """The most rows in one factorisation. The error of its sums grows with their length."""
+    return max(4096, 4 * columns)
+
+
+def _with_positive_diagonal(factor: Array, target: Array) -> tuple[Array, Array]:
+    flip = diagonal(factor) < 0
+    return jnp.where(flip[..., None], -factor, factor), jnp.where(flip, -target, target)
+
+
+def _stack(top: Array, bottom: Array) -> Array:
+    return jnp.concatenate([jnp.broadcast_to(top, bottom.shape[:-2] + top.shape[-2:]), bottom], -2)
+
+
+def _finish(base: Triangle, rows: Rows, factor: Array, target: Array, residual: Array) -> Triangle:
+    count, log_weight = rows.totals()
+    old = base.sums
+    sums = Sums(
+        *_with_positive_diagonal(factor, target),
+        old.residual + residual,
+        old.count + count,
+        old.log_weight + log_weight,
+    )
+    return from_sums(sums, base.x_shift, base.y_shift)
+
+
+def _centred(base: Triangle, rows: Rows) -> Triangle:
+    return reshift(base, *common_shifts(centre(base), rows.centre()))
+
+
+def _one_response(base: Triangle, rows: Rows) -> Triangle:
+    base, p = _centred(base, rows), base.columns
+    A = _stack(join(base.sums.factor, base.sums.target), rows.augmented(base.x_shift, base.y_shift))
+    R = jnp.linalg.qr(A, mode="r")
+    return _finish(base, rows, R[..., :p, :p], R[..., :p, p], R[..., p, p] ** 2)
+
+
+def _many(base: Triangle, read: Callable[..., Rows], responses: int) -> Triangle:
+    p = base.columns
+
+    def part(window: Window) -> tuple[Triangle, Rows]:
+        def cut(leaf: Array, _: int, __: bool) -> Array:
+            return take(leaf, leaf.shape[:1], Window(0, len(leaf)), window)
+
+        rows = read(window)
+        return _centred(map_parts(cut, base), rows), rows
+
+    design, rows = part(Window(0, 1))
+    A = _stack(design.sums.factor, rows.shifted_X(design.x_shift))
+    Q, factor = _thin_qr(A[:, 0])
+
+    def project(window: Window) -> tuple[Array, ...]:
+        top, rows = part(window)
+        y, old = rows.shifted_y(top.y_shift), top.sums.target
+        target = einsum("ckn,cnp->ckp", old, Q[:, :p]) + einsum("ckn,cnp->ckp", y, Q[:, p:])
+        residual = top.sums.residual
+        for given, basis in ((old, Q[:, :p]), (y, Q[:, p:])):
+            residual += total((given - einsum("ckp,cnp->ckn", target, basis)) ** 2)
+        return target, residual, top.y_shift
+
+    limit = chunk_elements() // (len(Q) * Q.shape[1])
+    target, residual, y_shift = map_windows(project, responses, limit, axis=1)
+    design = design._replace(y_shift=y_shift, sums=design.sums._replace(residual=jnp.zeros_like(residual)))
+    return _finish(design, rows, factor[:, None], target, residual)
+
+
+def _thin_qr(A: Float[Array, "c n p"]) -> tuple[Float[Array, "c n p"], Float[Array, "c p p"]]:
+    """Q and R. Q comes from products of the reflectors, since CUDA forms it one matrix at a time."""
+    n, p = A.shape[-2:]
+    packed, tau = jnp.linalg.qr(A, mode="raw")
+    identity = jnp.eye(n, p, dtype=A.dtype)[None]
+    V = jnp.tril(packed.mT, -1) + identity
+    # The reflectors' product is I - V T Vᵀ, where (I + diag(tau) triu(VᵀV, 1)) T = diag(tau).
+    coupling = tau[..., None] * jnp.triu(einsum("cni,cnj->cij", V, V), 1)
+    weights = lax.linalg.triangular_solve(
+        coupling, tau[..., None] * V[:, :p].mT, left_side=True, unit_diagonal=True
+    )
+    return identity - einsum("cni,cij->cnj", V, weights), jnp.triu(packed.mT[:, :p])

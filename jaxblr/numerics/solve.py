@@ -1,0 +1,107 @@
+"""Back-substitution in a triangle, with an estimate of how far rounding can have moved it."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxblr.numerics.batching import aligned, batchwise, chunk_elements, map_windows, select, take
+from jaxblr.numerics.floats import largest, matvec, total
+from jaxblr.numerics.triangle import Solution, Triangle, is_first, with_batch_rank
+
+
+def solve_rows(
+    factor: Float[Array, "... p p"], rows: Float[Array, "... m p"], transpose: bool = False
+) -> Float[Array, "... m p"]:
+    """Solve `factor x = row`, or `factorᵀ x = row`, for each row. A shared factor is not copied."""
+    factor, rows = aligned(factor, rows)
+    batch = jnp.broadcast_shapes(factor.shape[:-2], rows.shape[:-2])
+    shared = [axis for axis, size in enumerate(factor.shape[:-2]) if size == 1]
+    last = list(range(len(batch) - len(shared), len(batch)))
+    moved = jnp.moveaxis(jnp.broadcast_to(rows, batch + rows.shape[-2:]), shared, last)
+    factor = factor.squeeze(shared)
+    flat = moved.reshape(*factor.shape[:-2], math.prod(moved.shape[factor.ndim - 2 : -1]), rows.shape[-1])
+    # Transposed twice over, the operands are already in LAPACK's column-major order.
+    solved = lax.linalg.triangular_solve(
+        factor.mT, flat.mT, left_side=True, lower=True, transpose_a=not transpose
+    )
+    return jnp.moveaxis(solved.mT.reshape(moved.shape), last, shared)
+
+
+def inverse_columns(factor: Float[Array, "... p p"]) -> Float[Array, "... p p"]:
+    """The inverse of a factor, transposed."""
+    return solve_rows(factor, jnp.eye(factor.shape[-1], dtype=factor.dtype))
+
+
+def unshift(shifted: Float[Array, "... p"], x_shift: Float[Array, "... p"]) -> Array:
+    """Map a change in the shifted coefficients to one in the coefficients as given."""
+    shifted, x_shift = aligned(shifted, x_shift)
+    moved = total(shifted * x_shift)[..., None]
+    return shifted - jnp.where(is_first(shifted), moved, 0)
+
+
+def solve(triangle: Triangle) -> Solution:
+    """Solve every triangle of a batch."""
+    padded = with_batch_rank(triangle, len(triangle.batch_shape))
+    parts = padded.sums.factor, padded.sums.target, padded.x_shift, padded.y_shift
+    found = _solve(lax.stop_gradient(padded.known), *parts)
+    return jax.tree.map(lambda part, like: part.reshape(like.shape), found, triangle.known)
+
+
+def assess(
+    shifted: Float[Array, "... p"],
+    inverse: Float[Array, "... p p"],
+    squares: Float[Array, "... p"],
+    row: Float[Array, "... p"],
+    target: Float[Array, "... p"],
+    x_shift: Float[Array, "... p"],
+    y_shift: Float[Array, "..."],
+) -> Solution:
+    """Finish a shifted solution, given the factor's transposed inverse, column squares and row 0."""
+    coefficients = unshift(shifted, x_shift) + jnp.where(is_first(target), y_shift[..., None], 0)
+    variance = total(inverse**2, -2)
+    first = total((inverse[..., 0] - matvec(inverse, x_shift)) ** 2)[..., None]
+    root_variance = jnp.sqrt(jnp.where(is_first(variance), first, variance))
+    # Only row 0 of the factor differs between the shifted columns and those given.
+    given = jnp.sqrt(jnp.abs(squares - row**2) + (row + row[..., :1] * x_shift) ** 2)
+    sensitivity = (
+        largest(given * root_variance),
+        jnp.sqrt(largest(squares * variance)),
+        jnp.sqrt(total(shifted**2 * squares + target**2)),
+        largest(given * jnp.abs(coefficients)),
+    )
+    return Solution(coefficients, root_variance, *lax.stop_gradient(sensitivity))
+
+
+def _solve_whole(factor: Array, target: Array, x_shift: Array, y_shift: Array) -> Solution:
+    shifted = solve_rows(factor, target[..., None, :])[..., 0, :]
+    squares, row = total(factor**2, -2), factor[..., 0, :]
+    return assess(shifted, inverse_columns(factor), squares, row, target, x_shift, y_shift)
+
+
+def _solve_in_chunks(*parts: Array) -> Solution:
+    factor, target = parts[:2]
+    batch, size = target.shape[:-1], math.prod(target.shape[:-1])
+    limit = chunk_elements() // (4 * factor.shape[-1] ** 2)
+    if factor.shape[:-2] != batch or size <= max(limit, 1):
+        return _solve_whole(*parts)
+    found = map_windows(lambda sets: _solve_whole(*(take(x, batch, sets) for x in parts)), size, limit)
+    return jax.tree.map(lambda part: part.reshape(batch + part.shape[1:]), found)
+
+
+@jax.custom_jvp
+@batchwise
+def _solve(known: Solution, *parts: Array) -> Solution:
+    missing = known.condition == 0
+    found = jax.eval_shape(_solve_whole, *parts)
+    known = jax.tree.map(lambda part, like: jnp.broadcast_to(part, like.shape), known, found)
+    return lax.cond(
+        missing.any(), lambda: select(missing, _solve_in_chunks(*parts), known), lambda: known
+    )
+
+
+@_solve.defjvp
+def _solve_jvp(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
+    return _solve(*primals), jax.jvp(_solve_whole, primals[1:], tangents[1:])[1]
