@@ -17,6 +17,7 @@ from jaxblr.numerics.batching import (
     select,
     take,
 )
+from jaxblr.numerics.derivative import differentiable
 from jaxblr.numerics.gram import fold_gram
 from jaxblr.numerics.householder import fold_few, fold_qr, merge_triangles, qr_block
 from jaxblr.numerics.rows import Rows, Source
@@ -47,9 +48,10 @@ def combine(first: Triangle, second: Triangle) -> Triangle:
     return with_batch_rank(stacked, rank, design)
 
 
-_combine = merge_triangles
+_combine = differentiable(merge_triangles)
 
 
+@differentiable
 def _absorb(base: Triangle, rows: Rows) -> Triangle:
     if rows.X.shape[-2] <= _FEW:
         return fold_few(base, rows)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Int
@@ -138,6 +139,18 @@ def aligned(*arrays: Array) -> list[Array]:
     """Give arrays one rank, so that they broadcast even where rank promotion is an error."""
     rank = max(array.ndim for array in arrays)
     return [with_rank(array, rank) for array in arrays]
+
+
+def index_batch(leaf: Array, core: int, batch: Shape, key: Any) -> Array:
+    """Index the axes of `leaf` before its last `core`, as if they were broadcast to `batch`."""
+    key = tuple(
+        np.asarray(k) if isinstance(k, list) else k
+        for k in (key if isinstance(key, tuple) else (key,))
+    )
+    if not any(isinstance(k, jax.core.Tracer) for k in key):
+        np.broadcast_to(False, batch)[key]  # JAX would clamp an index that is out of range.
+    whole = jnp.broadcast_to(leaf, batch + leaf.shape[leaf.ndim - core :])
+    return whole[(*key, *[slice(None)] * core)]
 
 
 def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:

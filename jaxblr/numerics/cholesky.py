@@ -30,7 +30,14 @@ def factorise(gram: Float[Array, "c q q"]) -> Factored:
     if p > _SMALL:
         factor = lax.linalg.cholesky(gram[:, :p, :p].mT, symmetrize_input=False).mT
         target = solve_rows(factor, gram[:, p:, :p], transpose=True)
-        solved = solve_rows(factor, jnp.where(jnp.arange(p + 1)[None, :, None] == p, target, jnp.eye(p + 1, p, dtype=gram.dtype)[None]))
+        solved = solve_rows(
+            factor,
+            jnp.where(
+                jnp.arange(p + 1)[None, :, None] == p,
+                target,
+                jnp.eye(p + 1, p, dtype=gram.dtype)[None],
+            ),
+        )
         residual = gram[:, p, p] - total(target[:, 0] ** 2)
         return Factored(factor, target[:, 0], residual, solved[:, :p], solved[:, p])
     packed = _eliminate(gram)

@@ -15,7 +15,16 @@ from jaxtyping import Array, Bool, Float
 
 from jaxblr.numerics.batching import Tree, even_size, select
 from jaxblr.numerics.cholesky import factorise
-from jaxblr.numerics.floats import add_compensated, diagonal, einsum, join, largest, matvec, subtract_multiple, total
+from jaxblr.numerics.floats import (
+    add_compensated,
+    diagonal,
+    einsum,
+    join,
+    largest,
+    matvec,
+    subtract_multiple,
+    total,
+)
 from jaxblr.numerics.rows import Rows, Source
 from jaxblr.numerics.solve import assess
 from jaxblr.numerics.triangle import (

@@ -154,7 +154,9 @@ def _many(base: Triangle, read: Callable[..., Rows], responses: int) -> Triangle
 
     limit = chunk_elements() // (len(Q) * Q.shape[1])
     target, residual, y_shift = map_windows(project, responses, limit, axis=1)
-    design = design._replace(y_shift=y_shift, sums=design.sums._replace(residual=jnp.zeros_like(residual)))
+    design = design._replace(
+        y_shift=y_shift, sums=design.sums._replace(residual=jnp.zeros_like(residual))
+    )
     return _finish(design, rows, factor[:, None], target, residual)
 
 

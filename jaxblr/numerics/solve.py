@@ -7,9 +7,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxblr.numerics.batching import aligned, batchwise, chunk_elements, map_windows, select, take
+from jaxblr.numerics.batching import (
+    aligned,
+    batchwise,
+    chunk_elements,
+    map_windows,
+    select,
+    take,
+    with_rank,
+)
 from jaxblr.numerics.floats import largest, matvec, total
-from jaxblr.numerics.triangle import Solution, Triangle, is_first, with_batch_rank
+from jaxblr.numerics.triangle import Solution, Triangle, is_first, shift_rows, with_batch_rank
 
 
 def solve_rows(
@@ -22,7 +30,9 @@ def solve_rows(
     last = list(range(len(batch) - len(shared), len(batch)))
     moved = jnp.moveaxis(jnp.broadcast_to(rows, batch + rows.shape[-2:]), shared, last)
     factor = factor.squeeze(shared)
-    flat = moved.reshape(*factor.shape[:-2], math.prod(moved.shape[factor.ndim - 2 : -1]), rows.shape[-1])
+    flat = moved.reshape(
+        *factor.shape[:-2], math.prod(moved.shape[factor.ndim - 2 : -1]), rows.shape[-1]
+    )
     # Transposed twice over, the operands are already in LAPACK's column-major order.
     solved = lax.linalg.triangular_solve(
         factor.mT, flat.mT, left_side=True, lower=True, transpose_a=not transpose
@@ -33,6 +43,26 @@ def solve_rows(
 def inverse_columns(factor: Float[Array, "... p p"]) -> Float[Array, "... p p"]:
     """The inverse of a factor, transposed."""
     return solve_rows(factor, jnp.eye(factor.shape[-1], dtype=factor.dtype))
+
+
+def whiten(triangle: Triangle, rows: Float[Array, "... m p"]) -> Float[Array, "... m p"]:
+    """Rows in the columns as given, times the inverse of the factor."""
+    rows, x_shift = aligned(rows, triangle.x_shift[..., None, :])
+    return solve_rows(triangle.sums.factor, shift_rows(rows, x_shift[..., 0, :]), transpose=True)
+
+
+def misfit(triangle: Triangle, coefficients: Float[Array, "... p"]) -> Float[Array, "..."]:
+    """How far the sum of squares at these coefficients exceeds its least value."""
+    rank = max(len(triangle.batch_shape), coefficients.ndim - 1)
+    triangle, beta = with_batch_rank(triangle, rank), with_rank(coefficients, rank + 1)
+    first = (beta[..., 0] - triangle.y_shift) + total(beta * triangle.x_shift)
+    shifted = jnp.where(is_first(beta), first[..., None], beta)
+    return total((matvec(triangle.sums.factor, shifted) - triangle.sums.target) ** 2)
+
+
+def is_singular(condition: Array) -> Array:
+    """Whether columns with this condition number are dependent, as far as rounding can tell."""
+    return ~(condition * jnp.finfo(condition.dtype).eps < 1 / 16)
 
 
 def unshift(shifted: Float[Array, "... p"], x_shift: Float[Array, "... p"]) -> Array:
@@ -87,7 +117,9 @@ def _solve_in_chunks(*parts: Array) -> Solution:
     limit = chunk_elements() // (4 * factor.shape[-1] ** 2)
     if factor.shape[:-2] != batch or size <= max(limit, 1):
         return _solve_whole(*parts)
-    found = map_windows(lambda sets: _solve_whole(*(take(x, batch, sets) for x in parts)), size, limit)
+    found = map_windows(
+        lambda sets: _solve_whole(*(take(x, batch, sets) for x in parts)), size, limit
+    )
     return jax.tree.map(lambda part: part.reshape(batch + part.shape[1:]), found)
 
 

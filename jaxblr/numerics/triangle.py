@@ -1,5 +1,6 @@
 """The upper triangle of `[X y]`, which is all that least squares needs to know of the rows."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxblr.numerics.batching import Shape, with_rank
+from jaxblr.numerics.batching import Shape, index_batch, with_rank
 from jaxblr.numerics.floats import leading_half, nonzero, subtract_multiple
 
 
@@ -129,6 +130,40 @@ def unshifted(factor: Array, target: Array, residual: Array) -> Triangle:
 def empty(columns: int, dtype: Any) -> Triangle:
     """The triangle of no rows."""
     return unshifted(*(jnp.zeros((columns,) * rank, dtype) for rank in (2, 1, 0)))
+
+
+def astype(triangle: Triangle, dtype: Any) -> Triangle:
+    """The same triangle in another precision."""
+    if triangle.dtype == dtype:
+        return triangle
+    # The shifts must be exact in the narrower of the two types.
+    shifts = (leading_half(s.astype(jnp.float32)) for s in (triangle.x_shift, triangle.y_shift))
+    moved = reshift(triangle, *(s.astype(triangle.dtype) for s in shifts))
+    whole = jax.tree.map(jnp.add, moved.sums, moved.low)
+    high = jax.tree.map(lambda x: x.astype(dtype), whole)
+    low = jax.tree.map(
+        lambda a, b, c: (a - c.astype(a.dtype)).astype(dtype) + b.astype(dtype),
+        moved.sums,
+        moved.low,
+        high,
+    )
+    return from_sums(high, moved.x_shift.astype(dtype), moved.y_shift.astype(dtype), low)
+
+
+def index(triangle: Triangle, key: Any) -> Triangle:
+    """Index the batch axes. A design that all members share stays stored once."""
+    batch = triangle.batch_shape
+    if math.prod(triangle.design_shape) == 1:
+        triangle = with_batch_rank(triangle, len(batch), 0)
+
+    def pick(part: Array, core: int, of_design: bool) -> Array:
+        return (
+            part
+            if of_design and part.ndim == core and batch
+            else index_batch(part, core, batch, key)
+        )
+
+    return map_parts(pick, triangle)
 
 
 def is_first(like: Array) -> Array:

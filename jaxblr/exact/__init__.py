@@ -1,0 +1,46 @@
+"""Exact inference under the Normal-Inverse-Gamma prior."""
+
+from jaxblr.exact.belief import NIG, Params, Status, status
+from jaxblr.exact.distributions import InverseGamma, MultivariateT, StudentT
+from jaxblr.exact.marginals import (
+    coefficients,
+    contrast,
+    joint_coefficients,
+    joint_contrast,
+    joint_predict,
+    noise_variance,
+    predict,
+)
+from jaxblr.exact.posterior import condition, evidence_between, log_evidence, update
+from jaxblr.exact.priors import g_prior, nig, reference_prior
+from jaxblr.exact.sampling import sample, sample_predictive
+from jaxblr.exact.statistics import Statistics, compress, merge
+
+__all__ = [
+    "NIG",
+    "InverseGamma",
+    "MultivariateT",
+    "Params",
+    "Statistics",
+    "Status",
+    "StudentT",
+    "coefficients",
+    "compress",
+    "condition",
+    "contrast",
+    "evidence_between",
+    "g_prior",
+    "joint_coefficients",
+    "joint_contrast",
+    "joint_predict",
+    "log_evidence",
+    "merge",
+    "nig",
+    "noise_variance",
+    "predict",
+    "reference_prior",
+    "sample",
+    "sample_predictive",
+    "status",
+    "update",
+]

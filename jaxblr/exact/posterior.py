@@ -1,0 +1,115 @@
+"""The conjugate update, and the evidence that normalises it."""
+
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxblr.exact.belief import NIG, examine, has_density, log_constant
+from jaxblr.exact.inputs import batch_shape, check_columns, check_rows, compiled
+from jaxblr.exact.statistics import Statistics, stack
+from jaxblr.numerics.absorb import absorb
+from jaxblr.numerics.batching import aligned
+from jaxblr.numerics.floats import diagonal, nonzero, total
+from jaxblr.numerics.special import LOG_2PI, log_gamma_ratio
+from jaxblr.numerics.triangle import Triangle
+
+
+@compiled()
+def update(
+    prior: NIG,
+    X: Float[ArrayLike, "... n p"],
+    y: Float[ArrayLike, "... n"],
+    *,
+    precision: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+) -> NIG:
+    """The posterior after rows y = Xβ + ε, with εᵢ ~ N(0, σ² / precisionᵢ).
+
+    V* = (V⁻¹ + XᵀWX)⁻¹, μ* = V* (V⁻¹μ + XᵀWy), a* = a + n/2, and b* adds half the least
+    penalised sum of squares to b. The result has the floating type of the data.
+
+    >>> from jaxblr import reference_prior
+    >>> X, y = [[1, 0], [1, 1], [1, 2], [1, 3]], [1.5, 2.5, 4.5, 7.5]
+    >>> [round(float(c), 3) for c in update(reference_prior(2), X, y).mean]
+    [1.0, 2.0]
+    """
+    rows = check_rows(X, y, precision, mask)
+    check_columns("X", rows.X.shape, prior.num_coefficients, 2)
+    batch_shape(prior=prior.batch_shape, data=rows.batch_shape)
+    return _holding(prior, absorb(prior.astype(rows.X.dtype).triangle, rows))
+
+
+@compiled()
+def condition(prior: NIG, s: Statistics) -> NIG:
+    """The posterior after the rows that `s` stands for."""
+    return _holding(prior, stack(prior.triangle, s.triangle, s.triangle.dtype))
+
+
+def _holding(prior: NIG, triangle: Triangle) -> NIG:
+    rest = (x.astype(triangle.dtype) for x in (prior.initial_a, prior.flat))
+    return NIG(triangle, *(jnp.broadcast_to(x, triangle.batch_shape) for x in rest))
+
+
+@compiled("allow_improper")
+def log_evidence(
+    prior: NIG,
+    X: Float[ArrayLike, "... n p"],
+    y: Float[ArrayLike, "... n"],
+    *,
+    precision: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    sigma2: ArrayLike | None = None,
+    allow_improper: bool = False,
+) -> Float[Array, "..."]:
+    """The log density of y with β, and σ² unless it is given, integrated out.
+
+    An improper prior leaves a constant undefined, so the result is NaN. `allow_improper` takes
+    the prior's density to be `prior.log_prob(..., allow_improper=True)`, which suits comparisons
+    between models that share their improper parts.
+    """
+    posterior = update(prior, X, y, precision=precision, mask=mask)
+    return evidence_between(prior, posterior, sigma2=sigma2, allow_improper=allow_improper)
+
+
+@compiled("allow_improper")
+def evidence_between(
+    prior: NIG, posterior: NIG, *, sigma2: ArrayLike | None = None, allow_improper: bool = False
+) -> Float[Array, "..."]:
+    """`log_evidence` of the rows that turned `prior` into `posterior`, without those rows."""
+    prior = prior.astype(posterior.dtype)
+    before, after = examine(prior, sigma2), examine(posterior, sigma2)
+    old, new = prior.triangle, posterior.triangle
+
+    def gain(part: str) -> Array:
+        """The growth of a sum, which stays accurate when the sum is far larger."""
+        parts = (getattr(sums, part) for sums in (new.sums, old.sums, new.low, old.low))
+        high, old_high, low, old_low = aligned(*parts)
+        return (high - old_high) + (low - old_low)
+
+    pivots, grown = aligned(diagonal(old.sums.factor), diagonal(gain("factor")))
+    log_growth = jnp.where(
+        pivots == 0, jnp.log(jnp.where(pivots == 0, grown, 1)), jnp.log1p(grown / nonzero(pivots))
+    )
+    flat = prior.num_coefficients - log_constant(prior)[1]
+    known = jnp.asarray(1 if sigma2 is None else sigma2, new.dtype)
+    n, log_weight, squares, log_growth, flat, a, b, known, old_status, new_status = aligned(
+        gain("count"), gain("log_weight"), gain("residual"), total(log_growth), flat,
+        before.a, before.b, known, before.status, after.status,
+    )  # fmt: skip
+    step = (n - flat) / 2
+    value = log_weight / 2 - log_growth - step * LOG_2PI
+    if sigma2 is None:
+        value += _log_variance_integral(a + flat / 2, b, step, squares / 2)
+    else:
+        value, b = value - step * jnp.log(known) - squares / (2 * known), known
+    return jnp.where(has_density(old_status, b, allow_improper) & (new_status == 0), value, jnp.nan)
+
+
+def _log_variance_integral(a: Array, b: Array, to_a: Array, to_b: Array) -> Array:
+    """log ∫ (σ²)^(-to_a) exp(-to_b / σ²) against IG(a, b), or its kernel if it is improper."""
+    proper = (a > 0) & (b > 0)
+    new_a, new_b = a + to_a, b + to_b
+    a, b = jnp.where(proper, a, 1), jnp.where(proper, b, 1)
+    ratio = log_gamma_ratio(a, jnp.where(proper, to_a, 0))
+    normalised = ratio - a * jnp.log1p(to_b / b) - to_a * jnp.log(new_b / a)
+    return jnp.where(proper, normalised, gammaln(new_a) - new_a * jnp.log(new_b))
