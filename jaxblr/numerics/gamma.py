@@ -18,7 +18,7 @@ def log_density(s: Array, a: Array) -> Array:
 
 def _outward(s: Array, a: Array, upper: Array) -> tuple[Array, Array]:
     """A double-exponential rule for a tail: steps from s, and weights over the density at s."""
-    spacing = 0.1 if s.dtype == jnp.float64 else 0.2
+    spacing = 0.07 if s.dtype == jnp.float64 else 0.2
     t = np.arange(-3.6, 5.5, spacing)
     reach = np.exp(t - np.exp(-t))
     nodes, weights = (

@@ -1,0 +1,146 @@
+"""No finite wrong answer, and no refusal of ordinary data."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jaxblr as blr
+from tests.oracles import assert_promise, precise_posterior, regression, share_of_promise
+
+NIST = "Norris Pontius NoInt1 NoInt2 Filip Longley Wampler1 Wampler2 Wampler3 Wampler4 Wampler5"
+
+
+def digits(found, certified):
+    error = np.max(np.abs(np.asarray(found) - certified) / np.abs(certified))
+    return -np.log10(max(error, 1e-16))
+
+
+@pytest.mark.parametrize("name", NIST.split())
+def test_nist_certified_values(name, reference_data, x64):
+    certified = json.loads((reference_data / "nist/certified.json").read_text())[name]
+    table = np.genfromtxt(reference_data / f"nist/{name}.csv", delimiter=",", names=True)
+    y, xs = table["y"], [table[column] for column in table.dtype.names if column != "y"]
+    xs = xs if len(xs) > 1 else [xs[0] ** k for k in range(1, certified["degree"] + 1)]
+    X = np.column_stack([np.ones(len(y))] * certified["intercept"] + xs)
+    found = blr.coefficients(blr.update(blr.reference_prior(X.shape[1]), X, y))
+
+    Q, R = np.linalg.qr(X)
+    householder = digits(np.linalg.solve(R, Q.T @ y), certified["beta"])
+    assert digits(found.loc, certified["beta"]) >= max(5, min(householder - 1.5, 11))
+    if certified["residual_sd"]:
+        assert digits(found.scale, certified["beta_sd"]) >= 6
+    else:
+        assert np.all(found.scale < 1e-8 * np.abs(found.loc))
+
+
+def awkward_design(rng, n, p, dtype):
+    """Any condition number, offset, units and noise, with or without an intercept."""
+    reach = -np.log10(np.finfo(dtype).eps) + 1
+    log_condition = rng.uniform(0, reach)
+    left, right = (np.linalg.qr(rng.normal(size=(size, p)))[0] for size in (n, p))
+    spectrum = np.logspace(0, -log_condition, p)
+    if rng.random() < 0.5:
+        spectrum[:-1] = 1
+    X = np.sqrt(n) * left * spectrum @ right.T
+    if rng.random() < 0.5:
+        X += 10 ** rng.uniform(0, 4) * rng.normal(size=p)
+    if rng.random() < 0.7:
+        X[:, rng.choice([0, 0, p - 1])] = 1
+    beta = rng.normal(size=p) if rng.random() < 0.7 else right[:, -1] * 10**log_condition
+    y = X @ beta + 10 ** rng.uniform(-reach, 2) * rng.normal(size=n)
+    units = 10 ** rng.uniform(-6, 6, p) if rng.random() < 0.3 else 1
+    return (X * units).astype(dtype), y.astype(dtype)
+
+
+@pytest.mark.parametrize(("n", "p", "ridge"), [(7, 3, 0), (41, 5, 0), (41, 5, 2**-20), (30, 10, 0)])
+def test_random_designs_are_right_or_refused(n, p, ridge, dtype, rng):
+    X, y = map(np.stack, zip(*(awkward_design(rng, n, p, dtype) for _ in range(80)), strict=True))
+    prior = blr.nig(np.zeros(p), 1 / ridge, 1, 0) if ridge else blr.reference_prior(p)
+    posterior = blr.update(prior, X, y)
+    mean, b, status = map(np.asarray, (posterior.mean, posterior.b, blr.status(posterior)))
+    assert np.sum(status == 0) > 20
+    assert np.isnan(mean[status != 0]).all() and np.isnan(b[status != 0]).all()
+    for k in np.flatnonzero(status == 0):
+        assert (
+            max(share_of_promise(mean[k], b[k], precise_posterior(X[k], y[k], ridge), X[k], y[k]))
+            <= 1
+        )
+
+
+def ordinary(name, rng, n):
+    x, noise = rng.normal(size=(2, n))
+    year = rng.integers(1990, 2021, n).astype(float)
+    recent, seconds = np.sort(year) // 10 + 1820, 1.7e9 + np.sort(rng.uniform(0, 3e6, n))
+    return {
+        "year": (year, 0.5 * year - 990 + noise),
+        "year, exact fit": (year, 0.5 * year - 990),
+        "four sorted years": (recent, 3 * recent + 0.01 * noise),
+        "time stamps": (seconds, 1e-6 * (seconds - 1.7e9) + noise),
+        "little noise": (x, 100 + x + 0.01 * noise),
+        "rare dummy": (1.0 * (np.arange(n) % 50 == 7), 100 + 0.01 * noise),
+        "tiny units": (1e-12 * x, x + noise),
+        "huge units": (1e12 * x, x + noise),
+        "exact fit": (x, 2 - 3 * x),
+        "constant response": (x, np.full(n, 0.1)),
+    }[name]
+
+
+@pytest.mark.parametrize("n", [211, 1_000_003])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("year", "year, exact fit", "four sorted years", "time stamps", "little noise"),
+        *("rare dummy", "tiny units", "huge units", "exact fit", "constant response"),
+    ],
+)
+def test_ordinary_data_are_answered_in_float32(name, n, rng):
+    x, y = ordinary(name, rng, n)
+    X, y = np.column_stack([np.ones(n), x]).astype(np.float32), y.astype(np.float32)
+    posterior = blr.update(blr.reference_prior(2), X, y)
+    assert blr.status(posterior) == 0 and posterior.b >= 0
+    assert_promise(posterior, X, y)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [1, 2, 3, 0]], ids=["intercept first", "last"])
+def test_millions_of_rows_far_from_zero(order, rng):
+    X, y = regression(rng, 4_000_000, 4, dtype=np.float32, centre=10)
+    assert_promise(blr.update(blr.reference_prior(4), X[:, order], y), X[:, order], y)
+
+
+@pytest.mark.parametrize(("n", "p"), [(997, 13), (5003, 40), (2500, 1000)])
+def test_close_fits_of_wide_raw_designs(n, p, rng):
+    X, y = regression(rng, n, p, dtype=np.float32, centre=50, noise=0.02)
+    assert_promise(blr.update(blr.reference_prior(p), X, y), X, y)
+
+
+@pytest.mark.parametrize("n", [150, 20_011])
+def test_shared_design_far_from_zero(n, rng):
+    year = rng.integers(1990, 2021, n)
+    X = np.column_stack([np.ones(n), year]).astype(np.float32)
+    y = (100 + rng.normal(size=(3, 1)) * year + 0.01 * rng.normal(size=(3, n))).astype(np.float32)
+    posterior = blr.update(blr.reference_prior(2), X, y)
+    for k in range(3):
+        assert_promise(posterior[k], X, y[k])
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_million_rows_in_small_updates_do_not_drift(rows, rng):
+    n = 1_000_000
+    X = np.column_stack([np.ones(n), np.linspace(1990, 2020, n), rng.normal(size=n)])
+    X, y = X.astype(np.float32), (X @ [-900, 0.5, 2] + 0.05 * rng.normal(size=n)).astype(np.float32)
+    posterior, _ = jax.lax.scan(
+        lambda belief, chunk: (blr.update(belief, *chunk), None),
+        blr.reference_prior(3),
+        (X.reshape(-1, rows, 3), y.reshape(-1, rows)),
+    )
+    assert_promise(posterior, X, y)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e25])
+def test_values_past_the_range_of_float32_are_refused(scale, rng):
+    X, y = regression(rng, 211, 2, dtype=np.float32)
+    for data in ((X, y * np.float32(scale)), (X * np.float32([1, scale]), y)):
+        posterior = blr.update(blr.reference_prior(2), *data)
+        assert blr.status(posterior) != 0 and np.isnan(posterior.mean).all()
