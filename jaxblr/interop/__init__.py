@@ -1,0 +1,1 @@
+"""Bridges to other libraries. Each module imports its library, so import the one you need."""

@@ -1,0 +1,177 @@
+"""Convergence diagnostics, as in Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021)."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxblr.exact.inputs import compiled, float_type
+
+MAX_RHAT = 1.01
+MIN_ESS = 400
+MIN_DRAWS = 8
+_BINS = 512
+
+
+class Diagnostics(NamedTuple):
+    """For each quantity: rank-normalised split R-hat, effective sample sizes, the mean's error."""
+
+    rhat: Float[Array, "..."]
+    ess_bulk: Float[Array, "..."]
+    ess_tail: Float[Array, "..."]
+    mcse: Float[Array, "..."]
+
+    @property
+    def converged(self) -> Bool[Array, "..."]:
+        """Whether R-hat is under 1.01, with 400 effective draws in the bulk and in the tails."""
+        return (self.rhat < MAX_RHAT) & (self.ess_bulk >= MIN_ESS) & (self.ess_tail >= MIN_ESS)
+
+
+@compiled("exact_ranks")
+def diagnose(draws: Float[ArrayLike, "... chains draws"], exact_ranks: bool = True) -> Diagnostics:
+    """Diagnose the chains of each scalar quantity.
+
+    Without `exact_ranks`, ranks come from a histogram of 512 bins instead of a sort, which is what
+    `run_mcmc` does: on a CPU the sort takes longer than the sampling. A quantity that never moves
+    has an infinite R-hat and no effective draws.
+
+    >>> found = diagnose(jax.random.normal(jax.random.key(0), (4, 1000)))
+    >>> bool(found.converged), bool(diagnose(jnp.ones((4, 1000))).converged)
+    (True, False)
+    """
+    x = jnp.asarray(draws, float_type(draws))
+    if x.ndim < 2 or x.shape[-1] < MIN_DRAWS:
+        raise ValueError(
+            f"draws has shape {x.shape}, but must be (..., chains, draws) "
+            f"with at least {MIN_DRAWS} draws"
+        )
+    halves = split(x.reshape(-1, *x.shape[-2:]))
+    found = jax.vmap(lambda one: _diagnose(one, _by_sorting if exact_ranks else _by_binning))(
+        halves
+    )
+    return jax.tree.map(lambda part: part.reshape(x.shape[:-2]), found)
+
+
+def split(x: Float[Array, "... chains draws"]) -> Float[Array, "... halves length"]:
+    """Each half of each chain as a chain, without a middle draw."""
+    half = x.shape[-1] // 2
+    if x.shape[-1] % 2:
+        x = jnp.concatenate([x[..., :half], x[..., -half:]], -1)
+    return x.reshape(*x.shape[:-2], -1, half)
+
+
+class _Cells(NamedTuple):
+    """Draws placed in ordered cells: by value, and by distance from the median."""
+
+    index: Int[Array, " total"]
+    counts: Float[Array, " cells"]
+    folded_order: Int[Array, " cells"]
+
+
+def _tally(index: Array, weights: ArrayLike, cells: int, dtype: np.dtype) -> Array:
+    empty = jnp.zeros(cells, dtype).at[index]
+    return empty.add(weights, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _look_up(table: Array, index: Array) -> Array:
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _by_sorting(x: Float[Array, " total"]) -> _Cells:
+    ordered, total = jnp.sort(x), len(x)
+    index = jnp.minimum(jnp.searchsorted(ordered, x), total - 1)
+    distance = jnp.abs(ordered - (ordered[(total - 1) // 2] + ordered[total // 2]) / 2)
+    folded = jnp.minimum(jnp.searchsorted(jnp.sort(distance), distance), total - 1)
+    return _Cells(index, _tally(index, 1, total, x.dtype), folded)
+
+
+def _by_binning(x: Float[Array, " total"]) -> _Cells:
+    # The bins are finest between the quartiles of a small sample, and reach to infinity.
+    sample = x[len(x) // 64 :: max(len(x) // 31, 1)]
+    rank = jnp.sum((sample[:, None] > sample[None]).astype(x.dtype), 1) / len(sample)
+    low, high = (jnp.max(jnp.where(rank <= q, sample, -jnp.inf)) for q in (0.2, 0.8))
+    centre, width = (low + high) / 2, jnp.maximum(high - low, jnp.finfo(x.dtype).tiny)
+
+    def place(t: Array, start: float) -> Array:
+        squashed = jnp.nan_to_num(t / (1 + jnp.abs(t)))
+        return jnp.clip((start + (_BINS - start) * squashed).astype(jnp.int32), 0, _BINS - 1)
+
+    index = place((x - centre) / width, _BINS / 2)
+    counts = _tally(index, 1, _BINS, x.dtype)
+    squashed = (2 * np.arange(_BINS) + 1) / _BINS - 1
+    middles = (squashed / (1 - np.abs(squashed))).astype(x.dtype)
+    median = jnp.min(jnp.where(_running_sum(counts) >= len(x) / 2, middles, jnp.inf))
+    return _Cells(index, counts, place(jnp.abs(middles - median), 0))
+
+
+def _running_sum(counts: Array) -> Array:
+    return jnp.cumsum(counts)
+
+
+def _normal_scores(counts: Array, total: int) -> Array:
+    rank = _running_sum(counts) - (counts - 1) / 2
+    limit = 1 - 1.25 / (total + 0.25)
+    return math.sqrt(2) * lax.erf_inv(
+        jnp.clip((2 * rank - total - 1) / (total + 0.25), -limit, limit)
+    )
+
+
+def _diagnose(x: Float[Array, "halves length"], rank: Callable[[Array], _Cells]) -> Diagnostics:
+    total = x.size
+    index, counts, folded_order = rank(x.ravel())
+    index = index.reshape(x.shape)
+    folded_counts = _tally(folded_order, counts, len(counts), x.dtype)
+    folded = _look_up(_look_up(_normal_scores(folded_counts, total), folded_order), index)
+    bulk = _look_up(_normal_scores(counts, total), index)
+    below = _running_sum(counts) - counts
+    tails = [index < jnp.sum(below <= q * (total - 1), dtype=jnp.int32) for q in (0.05, 0.95)]
+    series = jnp.stack([bulk, x - x[0, 0], *(tail.astype(x.dtype) for tail in tails)])
+    sizes, pooled, within = _sizes(series)
+    folded_pooled, folded_within = _variances(folded)[1:]
+    rhat = jnp.sqrt(jnp.fmax(pooled[0] / within[0], folded_pooled / folded_within))
+    # A chain that stands still has ties, which can leave its ranks looking well mixed.
+    moves = (x[:, 1:] != x[:, :-1]).any(-1).all() & jnp.isfinite(pooled[1])
+    sizes = jnp.where(moves, sizes, 0)
+    mcse = jnp.sqrt(jnp.var(series[1], ddof=1) / sizes[1])
+    return Diagnostics(jnp.where(moves, rhat, jnp.inf), sizes[0], sizes[2:].min(), mcse)
+
+
+def _variances(x: Float[Array, "... halves length"]) -> tuple[Array, Array, Array]:
+    """The centred chains, the pooled estimate of the variance, and the mean variance within."""
+    means, length = x.mean(-1), x.shape[-1]
+    centred = x - means[..., None]
+    within = jnp.mean(centred**2, (-2, -1))
+    return centred, within + jnp.var(means, -1, ddof=1), within * length / (length - 1)
+
+
+def _sizes(x: Float[Array, "... halves length"]) -> tuple[Array, Array, Array]:
+    """Effective sample sizes by Geyer's initial monotone sequence, then the two variances."""
+    halves, length = x.shape[-2:]
+    centred, pooled, within = _variances(x)
+    padded = 1 << (2 * length - 1).bit_length()
+    spectrum = jnp.fft.rfft(centred, padded)
+    power = jnp.mean(spectrum.real**2 + spectrum.imag**2, -2)
+    covariance = jnp.fft.irfft(power.astype(spectrum.dtype), padded)[..., :length] / length
+    count = (length - 1) // 2
+    rho = (
+        (1 - (within[..., None] - covariance[..., : 2 * count]) / pooled[..., None])
+        .at[..., 0]
+        .set(1)
+    )
+    even, pairs = rho[..., 0::2], rho[..., 0::2] + rho[..., 1::2]
+    lags = np.arange(count, dtype=np.int32).reshape((1,) * (pairs.ndim - 1) + (-1,))
+    end = jnp.min(jnp.where(pairs > 0, count - 1, lags), -1, keepdims=True)
+    terms = jnp.where(lags < end, 2 * lax.cummin(pairs, pairs.ndim - 1), 0)
+    time = jnp.sum(terms + jnp.where(lags == end, jnp.maximum(even, 0), 0), -1) - 1
+    sizes = halves * length / jnp.maximum(time, 1 / math.log10(halves * length))
+    return jnp.where(pooled > 0, sizes, 0), pooled, within
+
+
+def error_of_mean(x: Float[Array, "... chains draws"]) -> Float[Array, "..."]:
+    """The Monte Carlo standard error of the mean."""
+    return jnp.sqrt(jnp.var(x, (-2, -1), ddof=1) / _sizes(split(x))[0])

@@ -1,0 +1,58 @@
+"""What a run returns."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxblr.exact.belief import Params
+from jaxblr.mcmc.frame import Frame
+from jaxblr.mcmc.local import Tuning
+
+
+class ChainState(NamedTuple):
+    """Where the chains stopped and how they were tuned. Give it to `run_mcmc` to go on."""
+
+    frame: Frame
+    tuning: Tuning
+    normals: Float[Array, "*batch size chains"]
+    uses_local_moves: Bool[Array, "*batch"]
+    extra_thinning: Int[Array, "*batch"]
+    """The factor by which a data set that mixed slowly was thinned beyond `thin`."""
+    has_rival: Bool[Array, "*batch"]
+    """Whether the posterior has a second mode, in which half of the chains were started."""
+    status: Int[Array, "*batch"]
+    """The status before any draw was made."""
+
+
+class Draws(NamedTuple):
+    """Posterior draws, their summaries, and a status for each data set: 0 when converged.
+
+    The summaries have one entry for each coefficient, then σ², then ν if it is learned.
+    With `keep_draws=False`, `beta`, `sigma2` and `df` are None.
+    """
+
+    beta: Float[Array, "*batch chains draws p"]
+    sigma2: Float[Array, "*batch chains draws"]
+    df: Float[Array, "*batch chains draws"] | None
+    """The errors' degrees of freedom, if they are learned."""
+    row_precision: Float[Array, "*batch n"] | None
+    """On request, the posterior mean of each row's unknown precision. An outlier's is small."""
+    mean: Float[Array, "*batch quantities"]
+    std: Float[Array, "*batch quantities"]
+    mcse: Float[Array, "*batch quantities"]
+    rhat: Float[Array, "*batch quantities"]
+    ess_bulk: Float[Array, "*batch quantities"]
+    ess_tail: Float[Array, "*batch quantities"]
+    acceptance_rate: Float[Array, "*batch chains"]
+    divergence_rate: Float[Array, "*batch chains"]
+    status: Int[Array, "*batch"]
+    state: ChainState
+
+    @property
+    def params(self) -> Params:
+        """The draws of all the chains together, shaped as `sample` gives them."""
+        if self.beta is None:
+            raise ValueError("this run kept no draws: call run_mcmc with keep_draws=True")
+        sigma2 = jnp.reshape(self.sigma2, (*self.status.shape, -1))
+        return Params(jnp.reshape(self.beta, (*sigma2.shape, -1)), sigma2)

@@ -1,0 +1,112 @@
+"""Independence Metropolis-Hastings, with the fitted frame as its proposal."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxblr.mcmc.chains import Advance
+from jaxblr.mcmc.fitting import fit_frame
+from jaxblr.mcmc.frame import Frame
+from jaxblr.mcmc.metropolis import decide
+from jaxblr.mcmc.target import LogDensity, over_batch
+
+# This share of the proposals is overdispersed, so that a tail which the frame lacks is visited.
+_DEFENCE = 0.04
+
+
+def dispersion(size: int) -> float:
+    """How much wider the overdispersed proposals are: enough to double the typical excursion."""
+    return 1 + 2 / math.sqrt(size)
+
+
+def _draw(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array, Array]:
+    """Normals of `shape`, a factor for each column of them, and a unit exponential for each."""
+    low = jnp.nextafter(jnp.array(-1, dtype), jnp.array(0, dtype))
+    uniform = jax.random.uniform(key, (shape[0] + 2, *shape[1:]), dtype, low, 1)
+    factor = jnp.where(jnp.abs(uniform[-1]) < _DEFENCE, dispersion(shape[0]), 1).astype(dtype)
+    return math.sqrt(2) * lax.erf_inv(uniform[:-2]), factor, -jnp.log((1 + uniform[-2]) / 2)
+
+
+def log_proposal(z: Float[Array, "size m"]) -> Float[Array, " m"]:
+    """The log density of the proposed normals, up to a constant."""
+    half, wide = jnp.sum(z**2, 0) / 2, dispersion(len(z))
+    odds = math.log(_DEFENCE / (1 - _DEFENCE)) - len(z) * math.log(wide)
+    return jnp.logaddexp(-half, odds - half / wide**2)
+
+
+def independence(evaluate: Callable[[Array], tuple[Array, Array]], thin: int) -> Advance:
+    """Advance chains whose state is normals of shape `(size, chains)`.
+
+    `evaluate` gives the log density of columns of normals, and the quantities to keep. All the
+    proposals of a block are weighed at once; only the choice among them is serial.
+    """
+
+    def advance(key: PRNGKeyArray, state: Array, draws: int) -> tuple[Array, Array, Array]:
+        (size, chains), steps = state.shape, draws * thin
+        z, factor, slack = _draw(key, (size, chains, steps + 1), state.dtype)
+        numbers = jnp.arange(steps + 1, dtype=jnp.int32)
+        # The first column of each chain is where it stands. NaN there asks for a dispersed start.
+        start = jnp.where(jnp.isnan(state), dispersion(size) * z[..., 0], state)
+        z = jnp.where(numbers[None, None] == 0, start[..., None], z * factor[None]).reshape(
+            size, -1
+        )
+        values, quantities = evaluate(z)
+        weights = (values - log_proposal(z)).reshape(chains, -1).T
+
+        def choose(held: tuple[Array, Array], new: tuple[Array, ...]) -> tuple[tuple, Array]:
+            accepted = decide(held[0], new[0], new[2]).is_accepted
+            held = jnp.where(accepted, new[0], held[0]), jnp.where(accepted, new[1], held[1])
+            return held, held[1]
+
+        first = weights[0], jnp.zeros(chains, jnp.int32)
+        chosen = lax.scan(choose, first, (weights[1:], numbers[1:], slack.T[1:]))[1].T
+        rate = jnp.mean((chosen == numbers[None, 1:]).astype(state.dtype), 1)
+        chosen = (
+            chosen[:, thin - 1 :: thin] + (steps + 1) * jnp.arange(chains, dtype=jnp.int32)[:, None]
+        )
+
+        def pick(row: Array, index: Array) -> Array:
+            return row.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+        each = jax.vmap(pick, (0, None))
+        return each(z, chosen[:, -1]), each(quantities, chosen), rate
+
+    return advance
+
+
+class IndependenceProposal(NamedTuple):
+    """A proposal that ignores where the chain is. Build it with `independence_proposal`."""
+
+    frame: Frame
+
+    def sample(self, key: PRNGKeyArray, position: Array) -> Float[Array, " size"]:
+        origin = self.frame.origin
+        z, factor, _ = _draw(key, (len(origin), 1), origin.dtype)
+        return origin + self.frame.forward(z * factor[None])[0][:, 0]
+
+    def log_prob(self, proposed: Float[Array, " size"], position: Array) -> Float[Array, ""]:
+        z = self.frame.backward((proposed - self.frame.origin)[:, None])
+        return (log_proposal(z) - self.frame.forward(z)[1])[0]
+
+
+@jax.jit
+def independence_proposal(density: LogDensity) -> IndependenceProposal:
+    """A proposal for `metropolis_step`: the conjugate posterior with the prior taken in.
+
+    Alone it is fast where it fits, and sticks where it does not. `run_mcmc` checks which.
+
+    >>> from jaxblr import independent, logdensity, metropolis_init, metropolis_step
+    >>> density = logdensity(independent(), jnp.ones((50, 1)), jnp.linspace(0, 1, 50))
+    >>> state = metropolis_init(density.initial_position, density)
+    >>> _, info = metropolis_step(jax.random.key(0), state, density, independence_proposal(density))
+    >>> bool(info.acceptance_rate > 0.5)
+    True
+    """
+    return IndependenceProposal(
+        over_batch(lambda one: fit_frame(one).frame, density.batch_shape)(density)
+    )

@@ -1,0 +1,227 @@
+"""Local moves, Hamiltonian and random-walk, and the warm-up that tunes them.
+
+The chains of one data set are the columns of one matrix, and share their tuning.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from jaxblr.mcmc.chains import Advance, stepwise
+from jaxblr.mcmc.metropolis import MetropolisState, decide, metropolis_init, normals_and_slack
+from jaxblr.numerics.batching import aligned, select
+from jaxblr.numerics.floats import diagonal, einsum
+from jaxblr.numerics.solve import solve_rows
+
+_WINDOWS = 6
+_MAX_LEAPS = 64
+
+
+class Tuning(NamedTuple):
+    """Moves are `step` times `factor` times normals. A Hamiltonian one lasts for `duration`."""
+
+    factor: Float[Array, "size size"]
+    step: Float[Array, ""]
+    duration: Float[Array, ""]
+
+
+class Walkers(NamedTuple):
+    """The chains' positions, with the log density and, for Hamiltonian moves, its gradient."""
+
+    position: Float[Array, "size chains"]
+    logdensity: Float[Array, " chains"]
+    gradient: Float[Array, "size chains"] | None
+
+
+class Rates(NamedTuple):
+    """For each chain, the chance of accepting a move, and whether its integrator diverged."""
+
+    acceptance: Float[Array, " chains"]
+    divergence: Float[Array, " chains"]
+
+
+def _times(matrix: Array, columns: Array) -> Array:
+    return einsum("ij,jm->im", matrix, columns)
+
+
+class Kernel(NamedTuple):
+    """A local move on a log density of columns."""
+
+    density: Callable[[Array], Array]
+    hamiltonian: bool
+
+    def first_tuning(self, size: int, dtype: Any) -> Tuning:
+        step = 0.8 * size**-0.25 if self.hamiltonian else 2.38 / math.sqrt(size)
+        return Tuning(jnp.eye(size, dtype=dtype), *(jnp.array(x, dtype) for x in (step, 1.9)))
+
+    def at(self, position: Array) -> Walkers:
+        if not self.hamiltonian:
+            return Walkers(position, self.density(position), None)
+        value, pull = jax.vjp(self.density, position)
+        return Walkers(position, value, pull(jnp.ones_like(value))[0])
+
+    def step(
+        self, noise: tuple[Array, Array], old: Walkers, tuning: Tuning
+    ) -> tuple[Walkers, Rates]:
+        normals, slack = noise
+        if self.hamiltonian:
+            new, kinetic = self._leap(normals, old, tuning)
+        else:
+            new = self.at(old.position + tuning.step * _times(tuning.factor, normals[1:]))
+            kinetic = jnp.zeros_like(slack)
+        info = decide(old.logdensity, new.logdensity, slack, kinetic)
+        error = old.logdensity - new.logdensity - kinetic
+        diverged = jnp.isfinite(error) & (error > 1000) & self.hamiltonian
+        kept = jax.tree.map(lambda a, b: jnp.where(*aligned(info.is_accepted, a, b)), new, old)
+        return kept, Rates(info.acceptance_rate, diverged.astype(slack.dtype))
+
+    def _leap(self, normals: Array, start: Walkers, tuning: Tuning) -> tuple[Walkers, Array]:
+        # Steps of varied length break resonances, and the short ones get through stiff regions.
+        step = tuning.step * (0.9 + 0.5 * lax.erf(normals[:1] / math.sqrt(2)))
+
+        def kick(momentum: Array, walkers: Walkers, time: Array) -> Array:
+            assert walkers.gradient is not None
+            force = jnp.where(jnp.isfinite(walkers.gradient), walkers.gradient, 0)
+            return momentum + time * _times(tuning.factor.T, force)
+
+        def leap(_: Array, carry: tuple[Walkers, Array]) -> tuple[Walkers, Array]:
+            walkers = self.at(carry[0].position + step * _times(tuning.factor, carry[1]))
+            return walkers, kick(carry[1], walkers, step)
+
+        leaps = jnp.clip(jnp.ceil(tuning.duration / tuning.step), 1, _MAX_LEAPS).astype(jnp.int32)
+        end, momentum = lax.fori_loop(
+            jnp.int32(0), leaps, leap, (start, kick(normals[1:], start, step / 2))
+        )
+        return end, jnp.sum(normals[1:] ** 2 - kick(momentum, end, -step / 2) ** 2, 0) / 2
+
+    def advance(self, tuning: Tuning, like: Array, thin: ArrayLike) -> Advance:
+        """Advance `Walkers` under a fixed tuning, keeping their positions."""
+        return stepwise(
+            lambda noise, walkers: self.step(noise, walkers, tuning),
+            lambda walkers: walkers.position,
+            thin,
+            _randomness(like),
+        )
+
+
+def _randomness(like: Array) -> Callable[[PRNGKeyArray, int], tuple[Array, Array]]:
+    def draw(key: PRNGKeyArray, steps: int) -> tuple[Array, Array]:
+        normals, slack = normals_and_slack(key, (len(like) + 1, steps, like.shape[1]), like.dtype)
+        return normals.swapaxes(0, 1), slack
+
+    return draw
+
+
+def warm_up(
+    key: PRNGKeyArray,
+    kernel: Kernel,
+    walkers: Walkers,
+    tuning: Tuning,
+    draws: int,
+    thin: ArrayLike = 1,
+) -> tuple[Walkers, Tuning]:
+    """Tune the step throughout six windows, and the covariance after each but the last.
+
+    Both learn only from states that were accepted and from the rate at which that happened.
+    """
+    goal, size = 0.85 if kernel.hamiltonian else 0.27, len(walkers.position)
+
+    def adapt(noise: Any, state: tuple[Walkers, Tuning, Array]) -> tuple[tuple, None]:
+        walkers, tuning, count = state
+        walkers, rates = kernel.step(noise, walkers, tuning)
+        gain = 2 * (count + 3) ** -0.75
+        step = tuning.step * jnp.exp(gain * (rates.acceptance.mean() - goal))
+        return (walkers, tuning._replace(step=step), count + 1), None
+
+    def observe(state: tuple[Walkers, Tuning, Array]) -> Array:
+        return jnp.stack([x for x in (state[0].position, state[0].gradient) if x is not None])
+
+    advance = stepwise(adapt, observe, thin, _randomness(walkers.position))
+
+    def window(number: Array, carry: tuple[Walkers, Tuning]) -> tuple[Walkers, Tuning]:
+        state = (*carry, jnp.zeros_like(tuning.step))
+        (walkers, found, _), seen, _ = advance(
+            jax.random.fold_in(key, number), state, -(-draws // _WINDOWS)
+        )
+        refitted = _refit(found, *seen)
+        if not kernel.hamiltonian:
+            refitted = refitted._replace(step=kernel.first_tuning(size, found.step.dtype).step)
+        usable = (number < _WINDOWS - 1) & jnp.isfinite(refitted.factor).all()
+        return walkers, select(usable, refitted, found)
+
+    if draws == 0:
+        return walkers, tuning
+    return lax.fori_loop(jnp.int32(0), jnp.int32(_WINDOWS), window, (walkers, tuning))
+
+
+def _covariance(columns: Float[Array, "size m"], worth: float) -> Float[Array, "size size"]:
+    """The second moments, with the correlations shrunk as far as `worth` independent draws need."""
+    size, m = columns.shape
+    moments, trust = einsum("im,jm->ij", columns, columns) / m, worth / (worth + size)
+    return trust * moments + (1 - trust) * jnp.diag(diagonal(moments))
+
+
+def _refit(tuning: Tuning, positions: Array, gradients: Array | None = None) -> Tuning:
+    """Refit the factor to the covariance C of the positions, and G of the gradients if given.
+
+    The geometric mean of C and G⁻¹ is exact for a normal target from very few draws, and
+    otherwise lies between the target's widest and its stiffest scale.
+    """
+    size, chains, draws = positions.shape
+    identity = jnp.eye(size, dtype=positions.dtype)
+
+    def centred(x: Array) -> Array:
+        return (x - x.mean(-1, keepdims=True)).reshape(size, -1)
+
+    worth = chains * draws / (2 if gradients is not None else 4)
+    whitened = solve_rows(tuning.factor.T, centred(positions).T, transpose=True).T
+    root = jnp.linalg.cholesky(_covariance(whitened, worth) + 1e-3 * tuning.step**2 * identity)
+    if gradients is None:
+        return tuning._replace(factor=_times(tuning.factor, root))
+    forces = _covariance(_times(tuning.factor.T, centred(gradients)), worth)
+    # By the Cramér-Rao bound these are at least 1, but for noise and for walls that exert no force.
+    stiffness, axes = jnp.linalg.eigh(_times(root.T, _times(forces, root)))
+    shrink = jnp.maximum(stiffness, 0.5) ** -0.25
+    root = _times(root, axes * shrink[None])
+    factor = _times(tuning.factor, jnp.linalg.cholesky(_times(root, root.T)))
+    return Tuning(
+        factor, tuning.step, 1.9 * jnp.clip(jnp.sqrt(jnp.mean(shrink[-2:] ** -2)) / 1.2, 1, 4)
+    )
+
+
+def adapt_random_walk(
+    key: PRNGKeyArray,
+    position: Any,
+    logdensity_fn: Callable[[Any], Array],
+    num_steps: int | None = None,
+) -> tuple[MetropolisState, Float[Array, "d d"]]:
+    """Warm up one chain. Returns its state and a lower factor to give to `metropolis_step`.
+
+    The scale is tuned to accept about a quarter of the steps, and the covariance to that of the
+    chain. By default it takes 3,000 steps for each dimension.
+
+    >>> state, factor = adapt_random_walk(jax.random.key(0), jnp.zeros(1), lambda x: -50 * x[0] ** 2)
+    >>> bool(0.2 < factor[0, 0] < 0.8)
+    True
+    """
+    flat, unravel = ravel_pytree(metropolis_init(position, logdensity_fn).position)
+    kernel = Kernel(lambda x: jnp.asarray(logdensity_fn(unravel(x[:, 0])), flat.dtype)[None], False)
+    walkers, tuning = kernel.at(flat[:, None]), kernel.first_tuning(len(flat), flat.dtype)
+    steps, thin = 3000 * len(flat) if num_steps is None else num_steps, len(flat)
+    if steps < 24 * thin:
+        raise ValueError(f"num_steps must be at least {24 * thin} here, not {steps}")
+    # The first round finds the scale, however far from 1 it is, and the second the shape.
+    walkers, tuning = lax.scan(
+        lambda carry, key: (warm_up(key, kernel, *carry, steps // (2 * thin), thin), None),
+        (walkers, tuning),
+        jax.random.split(key),
+    )[0]
+    return metropolis_init(
+        unravel(walkers.position[:, 0]), logdensity_fn
+    ), tuning.step * tuning.factor
