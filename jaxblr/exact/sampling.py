@@ -1,15 +1,25 @@
 """Exact draws, by composition."""
 
+import math
 from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxblr.exact.belief import NIG, Params, covariance_root, examine
 from jaxblr.exact.inputs import batch_shape, check_columns, compiled, float_type
 from jaxblr.exact.marginals import noise_of_rows, noise_scale
-from jaxblr.numerics.batching import aligned, with_rank
+from jaxblr.numerics.batching import (
+    Shape,
+    Window,
+    aligned,
+    chunk_elements,
+    even_size,
+    map_windows,
+    with_rank,
+)
 from jaxblr.numerics.floats import einsum
 from jaxblr.numerics.gamma import standard_gamma
 
@@ -37,10 +47,28 @@ def sample(
     if sigma2 is None:
         a = df[..., None] / 2
         sigma = sigma * jnp.sqrt(a / standard_gamma(variance_key, a, shape))
-    normal = jax.random.normal(beta_key, (*shape, nig.num_coefficients), nig.dtype)
-    root = with_rank(covariance_root(nig), normal.ndim)
-    mean = with_rank(found.solution.coefficients[..., None, :], normal.ndim)
-    return Params(mean + sigma[..., None] * einsum("...dk,...kp->...dp", normal, root), sigma**2)
+    root = with_rank(covariance_root(nig), len(shape) + 1)
+    mean = with_rank(found.solution.coefficients[..., None, :], root.ndim)
+    spread = _correlated_normals(beta_key, root, shape)
+    return Params(mean + sigma[..., None] * spread, sigma**2)
+
+
+def _correlated_normals(key: PRNGKeyArray, root: Array, shape: Shape) -> Array:
+    """Standard normals times `root`, made in blocks small enough to stay in the cache."""
+    *batch, draws = shape
+    p, size = root.shape[-1], even_size(draws, 1024)
+    keys = jax.random.split(key, -(-draws // size))
+
+    def of_blocks(window: Window) -> Array:
+        some = lax.dynamic_slice_in_dim(keys, *window)
+        normal = jax.vmap(lambda k: jax.random.normal(k, (*batch, size, p), root.dtype), 0, -3)(
+            some
+        )
+        return einsum("...bdk,...kp->...bdp", normal, root)
+
+    limit = chunk_elements() // max(1, 16 * math.prod(batch) * size * p)
+    blocks = map_windows(of_blocks, len(keys), limit, axis=len(batch))
+    return blocks.reshape(*batch, len(keys) * size, p)[..., :draws, :]
 
 
 def sample_predictive(

@@ -18,9 +18,10 @@ from jaxblr.numerics.batching import (
     take,
 )
 from jaxblr.numerics.derivative import differentiable
-from jaxblr.numerics.gram import fold_gram
+from jaxblr.numerics.gram import fold_gram, segment
 from jaxblr.numerics.householder import fold_few, fold_qr, merge_triangles, qr_block
 from jaxblr.numerics.rows import Rows, Source
+from jaxblr.numerics.solve import solve
 from jaxblr.numerics.triangle import Triangle, broadcast, map_parts, with_batch_rank
 
 # Up to this many rows are reflected straight into the triangle.
@@ -84,7 +85,7 @@ def _fold(base: Triangle, rows: Rows) -> Triangle:
     total, responses = math.prod(shape), math.prod(shared)
     n, p = rows.X.shape[-2:]
     # Elimination needs some dozens of designs at once, so long ones are read in blocks.
-    block = even_size(n, max(256, 8 * p, chunk_elements() // ((p + 1) * min(total, 96))))
+    block = even_size(n, max(segment(p), chunk_elements() // ((p + 1) * min(total, 96))))
     if responses > 1:
         block = min(n, qr_block(p))
     limit = chunk_elements() // ((p + responses) * max(block, 2 * p))
@@ -108,6 +109,7 @@ def _fold_chunk(start: Triangle, source: Source, responses: int, block: int) -> 
 
     if responses > 1:
         folded = fold_qr(base, source)
+        folded = folded._replace(known=solve(folded))
     else:
         folded, trusted = fold_gram(base, source, block)
         folded = redo_where(~trusted, again, folded, -(-sets.size // 8))

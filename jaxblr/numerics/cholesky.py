@@ -7,58 +7,62 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxblr.numerics.floats import diagonal, total
-from jaxblr.numerics.solve import solve_rows
+from jaxblr.numerics.solve import solve_rows, variances
 
 # LAPACK takes one matrix at a time. Up to this size its overhead outweighs its arithmetic.
-_SMALL = 24
+_SMALL = 40
 
 
 class Factored(NamedTuple):
-    """The triangle of `[X y]`, the transposed inverse of its factor, and its solution."""
+    """The triangle of `[X y]`, the squared norms of its columns, its solution and its `variances`."""
 
     factor: Float[Array, "c p p"]
     target: Float[Array, "c p"]
     residual: Float[Array, " c"]
-    inverse: Float[Array, "c p p"]
+    squares: Float[Array, "c q"]
     solution: Float[Array, "c p"]
+    variance: Float[Array, "c p"]
+    first: Float[Array, " c"]
 
 
-def factorise(gram: Float[Array, "c q q"]) -> Factored:
+def factorise(gram: Float[Array, "c q q"], x_shift: Float[Array, "c p"]) -> Factored:
     """Factor the Gram matrices of `[X y]`. The residual may round to a negative number."""
     p = gram.shape[-1] - 1
-    identity = jnp.eye(p, dtype=gram.dtype)[None]
     if p > _SMALL:
         factor = lax.linalg.cholesky(gram[:, :p, :p].mT, symmetrize_input=False).mT
         target = solve_rows(factor, gram[:, p:, :p], transpose=True)
+        last = jnp.arange(p + 1)[None, :, None] == p
         solved = solve_rows(
-            factor,
-            jnp.where(
-                jnp.arange(p + 1)[None, :, None] == p,
-                target,
-                jnp.eye(p + 1, p, dtype=gram.dtype)[None],
-            ),
+            factor, jnp.where(last, target, jnp.eye(p + 1, p, dtype=gram.dtype)[None])
         )
         residual = gram[:, p, p] - total(target[:, 0] ** 2)
-        return Factored(factor, target[:, 0], residual, solved[:, :p], solved[:, p])
+        spread = variances(solved[:, :p], x_shift[:, None])
+        return Factored(factor, target[:, 0], residual, diagonal(gram), solved[:, p], *spread)
+
+    gram = lax.optimization_barrier(gram.transpose(1, 2, 0))
     packed = _eliminate(gram)
-    pivots = diagonal(packed)
-    scale = lax.rsqrt(pivots[:, :p, None])
-    below = jnp.tri(p, k=-1, dtype=bool)[None]
-    return Factored(
-        jnp.where(below, 0, packed[:, :p, :p] * scale),
-        packed[:, :p, p] * scale[..., 0],
-        pivots[:, p],
-        jnp.where(below, packed[:, :p, :p], identity) * scale,
-        -packed[:, p, :p],
+    pivots = packed.reshape((p + 1) ** 2, -1)[:: p + 2]
+    scale = lax.rsqrt(pivots[:p])
+    below, identity = jnp.tri(p, k=-1, dtype=bool)[..., None], jnp.eye(p, dtype=gram.dtype)
+    inverse = jnp.where(below, packed[:p, :p], identity[..., None]) * scale[:, None]
+    factor = jnp.where(below, 0, packed[:p, :p] * scale[:, None])
+    parts = (
+        factor,
+        packed[:p, p] * scale,
+        pivots[p],
+        gram.reshape((p + 1) ** 2, -1)[:: p + 2],
+        -packed[p, :p],
+        *variances(inverse, x_shift.T[None], 0),
     )
+    return Factored(*(jnp.moveaxis(part, -1, 0) for part in lax.optimization_barrier(parts)))
 
 
-def _eliminate(gram: Float[Array, "c q q"]) -> Float[Array, "c q q"]:
+def _eliminate(gram: Float[Array, "q q c"]) -> Float[Array, "q q c"]:
     """For G = L D Lᵀ, give D Lᵀ on and above the diagonal and L⁻¹ below it.
 
-    The batch goes on the last axis, where it fills the vector lanes.
+    The batch is on the last axis, where it fills the vector lanes.
     """
-    index = jnp.arange(gram.shape[-1], dtype=jnp.int32)[:, None]
+    index = jnp.arange(len(gram), dtype=jnp.int32)[:, None]
 
     def step(matrix: Array, k: Array) -> tuple[Array, None]:
         row = lax.dynamic_index_in_dim(matrix, k, 0, False, allow_negative_indices=False)
@@ -69,4 +73,4 @@ def _eliminate(gram: Float[Array, "c q q"]) -> Float[Array, "c q q"]:
         stale = (index > k)[:, None] & (index == k)[None]
         return jnp.where(stale, 0, matrix) - multipliers[:, None] * row[None], None
 
-    return lax.scan(step, gram.transpose(1, 2, 0), index[:-1, 0])[0].transpose(2, 0, 1)
+    return lax.scan(step, gram, index[:-1, 0])[0]

@@ -69,8 +69,12 @@ def nonzero(x: Array) -> Array:
     return jnp.where(x == 0, 1, x)
 
 
+def stack_rows(top: Array, bottom: Array) -> Array:
+    """Put one matrix above another, broadcasting the leading axes."""
+    shape = jnp.broadcast_shapes(top.shape[:-2], bottom.shape[:-2])
+    return jnp.concatenate([jnp.broadcast_to(x, shape + x.shape[-2:]) for x in (top, bottom)], -2)
+
+
 def join(matrix: Float[Array, "... p"], column: Float[Array, "..."]) -> Float[Array, "... q"]:
     """Append a last column, broadcasting the leading axes."""
-    shape = jnp.broadcast_shapes(matrix.shape[:-1], column.shape)
-    parts = [jnp.broadcast_to(x, (*shape, x.shape[-1])) for x in (matrix, column[..., None])]
-    return jnp.concatenate(parts, -1)
+    return stack_rows(matrix[..., None], column[..., None, None])[..., 0]

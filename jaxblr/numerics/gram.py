@@ -17,7 +17,6 @@ from jaxblr.numerics.batching import Tree, even_size, select
 from jaxblr.numerics.cholesky import factorise
 from jaxblr.numerics.floats import (
     add_compensated,
-    diagonal,
     einsum,
     join,
     largest,
@@ -26,7 +25,7 @@ from jaxblr.numerics.floats import (
     total,
 )
 from jaxblr.numerics.rows import Rows, Source
-from jaxblr.numerics.solve import assess
+from jaxblr.numerics.solve import assess, solve_rows
 from jaxblr.numerics.triangle import (
     Centre,
     Sums,
@@ -40,7 +39,7 @@ from jaxblr.numerics.triangle import (
 # Up to this many columns, one pass with a running sum for each product beats a matrix product.
 _NARROW = 8
 
-# The shifted and weighted [X y]: a list of its columns if it is narrow.
+# The shifted and weighted columns of [X y]: a list if they are few.
 Columns = Array | list[Array]
 
 
@@ -55,18 +54,20 @@ def fold_gram(base: Triangle, source: Source, block: int) -> tuple[Triangle, Boo
     sum_rows = _row_summer(source, block, *shifts)
     gram, count, log_weight = sum_rows(lambda rows, A: (_gram(A), *rows.totals()))
     gram = gram[:, 0] + einsum("cki,ckj->cij", lower, lower) + upper[:, None] * upper[..., None]
-    squares = diagonal(gram)
-    factor, target, residual, inverse, solution = factorise(gram)
+    factor, target, residual, squares, solution, variance, first = factorise(
+        gram, base.x_shift[:, 0]
+    )
 
     # Rounding in the Gram matrix is magnified by the variance inflation factors. These limits
-    # allow the loss of about three digits of the variances and of the residual sum, and keep
+    # allow the loss of three or four digits of the variances and of the residual sum, and keep
     # the solution within a few hundredths of its standard error in float32.
-    inflation = total(inverse**2, -2) * squares[:, :p]
+    inflation = variance * squares[:, :p]
     smallest = jnp.finfo(gram.dtype).tiny / jnp.finfo(gram.dtype).eps
-    trusted = (total(inflation) < 2000 + 32 * p) & (largest(-squares[:, :p]) < -smallest)
+    trusted = (total(inflation) < 2000 + 32 * p) & (total(1 / squares[:, :p]) < 1 / smallest)
     terms = total(solution**2 * squares[:, :p]) + squares[:, p]
     count, before = base.sums.count + count, base.sums.residual[:, 0]
-    magnified = jnp.maximum(1e-3, 1e-9 * count[:, 0] * largest(inflation))
+    of_residual = 3e-5 + 1e-6 * min(source.length, segment(p))
+    magnified = jnp.maximum(of_residual, 1e-9 * count[:, 0] * largest(inflation))
     close = trusted & (terms * magnified > residual + before)
 
     def refine() -> tuple[Array, ...]:
@@ -75,17 +76,17 @@ def fold_gram(base: Triangle, source: Source, block: int) -> tuple[Triangle, Boo
         for rows in (lower, upper[:, None]):
             misfit = matvec(rows, mix)
             cross += join(matvec(rows[..., :p].mT, misfit), total(misfit**2))
-        step = matvec(inverse, cross[:, :p])
+        step = solve_rows(factor, cross[:, None, :p], transpose=True)[:, 0]
         better = (
             matvec(factor, solution) + step,
             cross[:, p] - total(step**2),
-            solution + total(inverse * step[..., None], -2),
+            solution + solve_rows(factor, step[:, None])[:, 0],
         )
         return select(close, better, (target, residual, solution))
 
     target, residual, solution = lax.cond(close.any(), refine, lambda: (target, residual, solution))
     known = assess(
-        solution, inverse, squares[:, :p], factor[:, 0], target, *(s[:, 0] for s in shifts)
+        solution, variance, first, squares[:, :p], factor[:, 0], target, *(s[:, 0] for s in shifts)
     )
     parts = (factor, target, jnp.maximum(residual, 0) + before), known
     parts, known = jax.tree.map(lambda part: part[:, None], parts)
@@ -106,21 +107,25 @@ def _guess_centre(source: Source) -> Centre:
     )
 
 
+def segment(columns: int) -> int:
+    """The most rows in one running sum, whose error grows with its length."""
+    return max(512, 8 * columns)
+
+
 def _row_summer(source: Source, block: int, x_shift: Array, y_shift: Array) -> Callable:
     """Make a function that sums `function(rows, columns)` over segments of the rows.
 
-    Segments lie along the second batch axis. They are short because the error of a running sum
-    grows with its length.
+    Segments lie along the second batch axis.
     """
     n, p = source.rows.X.shape[-2:]
-    segments = -(-even_size(n, block) // max(256, 8 * p))
+    segments = -(-even_size(n, block) // segment(p))
 
     def cut(part: Array) -> Array:
         return part.reshape(len(part), segments, -1, *part.shape[3:])
 
     def prepare(read: Callable[..., Rows]) -> tuple[Rows, Columns]:
         rows = jax.tree.map(cut, read())
-        return rows, (_columns if p <= _NARROW else Rows.augmented)(rows, x_shift, y_shift)
+        return rows, (_columns if p <= _NARROW else Rows.columns)(rows, x_shift, y_shift)
 
     def over_segments(parts: Tree) -> Tree:
         return jax.tree.map(lambda part: total(part, 1)[:, None], parts)
@@ -157,7 +162,7 @@ def _sum_each(terms: list[Array]) -> Array:
 
 def _gram(A: Columns) -> Float[Array, "c m q q"]:
     if not isinstance(A, list):
-        return einsum("cmni,cmnj->cmij", A, A)
+        return einsum("cmin,cmjn->cmij", A, A)
     upper = np.triu_indices(len(A))
     sums = _sum_each([A[i] * A[j] for i, j in zip(*upper, strict=True)])
     position = np.zeros((len(A), len(A)), np.int32)
@@ -168,7 +173,7 @@ def _gram(A: Columns) -> Float[Array, "c m q q"]:
 def _cross(A: Columns, mix: Float[Array, "c q"]) -> Float[Array, "c m q"]:
     """The products of the residuals `A mix` with each column of X, then with themselves."""
     if not isinstance(A, list):
-        misfit = total(A * mix[:, None, None])
-        return join(total(A * misfit[..., None], -2)[..., :-1], total(misfit**2))
+        misfit = total(A * mix[:, None, :, None], -2)
+        return join(total(A * misfit[..., None, :])[..., :-1], total(misfit**2))
     misfit = sum((x * mix[:, j, None, None] for j, x in enumerate(A[:-1])), A[-1])
     return _sum_each([column * misfit for column in (*A[:-1], misfit)]).transpose(1, 2, 0)

@@ -8,7 +8,16 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxblr.numerics.batching import Window, chunk_elements, map_windows, take, with_rank
-from jaxblr.numerics.floats import add_compensated, diagonal, einsum, join, largest, nonzero, total
+from jaxblr.numerics.floats import (
+    add_compensated,
+    diagonal,
+    einsum,
+    join,
+    largest,
+    nonzero,
+    stack_rows,
+    total,
+)
 from jaxblr.numerics.rows import Rows, Source
 from jaxblr.numerics.triangle import (
     Sums,
@@ -17,7 +26,6 @@ from jaxblr.numerics.triangle import (
     centre,
     common_shifts,
     from_sums,
-    map_parts,
     reshift,
 )
 
@@ -102,10 +110,6 @@ def _with_positive_diagonal(factor: Array, target: Array) -> tuple[Array, Array]
     return jnp.where(flip[..., None], -factor, factor), jnp.where(flip, -target, target)
 
 
-def _stack(top: Array, bottom: Array) -> Array:
-    return jnp.concatenate([jnp.broadcast_to(top, bottom.shape[:-2] + top.shape[-2:]), bottom], -2)
-
-
 def _finish(base: Triangle, rows: Rows, factor: Array, target: Array, residual: Array) -> Triangle:
     count, log_weight = rows.totals()
     old = base.sums
@@ -124,40 +128,55 @@ def _centred(base: Triangle, rows: Rows) -> Triangle:
 
 def _one_response(base: Triangle, rows: Rows) -> Triangle:
     base, p = _centred(base, rows), base.columns
-    A = _stack(join(base.sums.factor, base.sums.target), rows.augmented(base.x_shift, base.y_shift))
+    top = join(base.sums.factor, base.sums.target)
+    A = stack_rows(top, rows.columns(base.x_shift, base.y_shift).mT)
     R = jnp.linalg.qr(A, mode="r")
     return _finish(base, rows, R[..., :p, :p], R[..., :p, p], R[..., p, p] ** 2)
 
 
 def _many(base: Triangle, read: Callable[..., Rows], responses: int) -> Triangle:
-    p = base.columns
+    p, design_rows = base.columns, read(Window(0, 1))
+    of_design, of_base = design_rows.centre(), centre(base)
+    x_shift, _ = common_shifts(of_base, of_design)
+    top = reshift(base, x_shift, base.y_shift).sums.factor
+    Q, factor = _thin_qr(stack_rows(top, design_rows.shifted_X(x_shift))[:, 0])
+    # A few rows that are present locate each response well enough, and save a pass over y.
+    lead = jnp.broadcast_to(design_rows.weigh(design_rows.X[..., 0]), (len(Q), 1, Q.shape[1] - p))
+    _, best = lax.top_k(jnp.abs(lead), min(8, lead.shape[-1]))
 
-    def part(window: Window) -> tuple[Triangle, Rows]:
-        def cut(leaf: Array, _: int, __: bool) -> Array:
-            return take(leaf, leaf.shape[:1], Window(0, len(leaf)), window)
+    def sample(values: Array) -> Array:
+        return jnp.take_along_axis(values, best, -1, mode="clip")
 
-        rows = read(window)
-        return _centred(map_parts(cut, base), rows), rows
-
-    design, rows = part(Window(0, 1))
-    A = _stack(design.sums.factor, rows.shifted_X(design.x_shift))
-    Q, factor = _thin_qr(A[:, 0])
+    def pilot(rows: Rows) -> Array:
+        few = Rows(sample(rows.X[..., 0])[..., None], *jax.tree.map(sample, rows[1:]))
+        return few.centre().y
 
     def project(window: Window) -> tuple[Array, ...]:
-        top, rows = part(window)
-        y, old = rows.shifted_y(top.y_shift), top.sums.target
-        target = einsum("ckn,cnp->ckp", old, Q[:, :p]) + einsum("ckn,cnp->ckp", y, Q[:, p:])
-        residual = top.sums.residual
-        for given, basis in ((old, Q[:, :p]), (y, Q[:, p:])):
-            residual += total((given - einsum("ckp,cnp->ckn", target, basis)) ** 2)
-        return target, residual, top.y_shift
+        def cut(leaf: Array) -> Array:
+            return take(leaf, leaf.shape[:1], Window(0, len(leaf)), window)
+
+        start, rows = jax.tree.map(cut, base), read(window)
+        _, y_shift = common_shifts(centre(start), of_design._replace(y=pilot(rows)))
+        blocks = (
+            (reshift(start, x_shift, y_shift).sums.target, Q[:, :p]),
+            (rows.shifted_y(y_shift), Q[:, p:]),
+        )
+        target = sum(einsum("ckn,cnp->ckp", y, basis) for y, basis in blocks)
+        squares = sum(total(y**2) for y, _ in blocks)
+        residual = squares - total(target**2)
+        # That difference keeps its digits unless the fit is close.
+        close = residual < (5e-4 + 2e-6 * Q.shape[1]) * squares
+
+        def explicit() -> Array:
+            misfits = (y - einsum("ckp,cnp->ckn", target, basis) for y, basis in blocks)
+            return jnp.where(close, sum(total(misfit**2) for misfit in misfits), residual)
+
+        return target, lax.cond(close.any(), explicit, lambda: residual), y_shift
 
     limit = chunk_elements() // (len(Q) * Q.shape[1])
     target, residual, y_shift = map_windows(project, responses, limit, axis=1)
-    design = design._replace(
-        y_shift=y_shift, sums=design.sums._replace(residual=jnp.zeros_like(residual))
-    )
-    return _finish(design, rows, factor[:, None], target, residual)
+    shifted = base._replace(x_shift=x_shift, y_shift=y_shift)
+    return _finish(shifted, design_rows, factor[:, None], target, residual)
 
 
 def _thin_qr(A: Float[Array, "c n p"]) -> tuple[Float[Array, "c n p"], Float[Array, "c p p"]]:

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxblr.numerics.batching import Selection, Shape, Tree, Window, even_size, take, with_rank
-from jaxblr.numerics.floats import join, nonzero, subtract_multiple, total
+from jaxblr.numerics.floats import join, nonzero, stack_rows, subtract_multiple, total
 from jaxblr.numerics.triangle import Centre, shift_rows
 
 
@@ -62,10 +62,11 @@ class Rows(NamedTuple):
     def shifted_y(self, y_shift: Array) -> Array:
         return self.weigh(subtract_multiple(self.y, y_shift[..., None], self.X[..., 0]))
 
-    def augmented(self, x_shift: Array, y_shift: Array) -> Float[Array, "*batch n q"]:
-        """The shifted and weighted `[X y]`."""
-        A = join(self.X, self.y)
-        return self.weigh(shift_rows(A, join(x_shift, y_shift)))
+    def columns(self, x_shift: Array, y_shift: Array) -> Float[Array, "*batch q n"]:
+        """The shifted and weighted `[X y]`, transposed so that the work runs along the rows."""
+        A = stack_rows(self.X.mT, self.y[..., None, :])
+        A = subtract_multiple(A, join(x_shift, y_shift)[..., None], A[..., :1, :])
+        return jax.tree.map(lambda part: part[..., None, :], self).weigh(A)
 
     def totals(self) -> tuple[Array, Array]:
         """The number of rows present, and the sum of their log weights: NaN if one is bad."""

@@ -80,20 +80,31 @@ def solve(triangle: Triangle) -> Solution:
     return jax.tree.map(lambda part, like: part.reshape(like.shape), found, triangle.known)
 
 
+def variances(inverse: Array, x_shift: Array, axis: int = -2) -> tuple[Array, Array]:
+    """The diagonal of (XᵀX)⁻¹ for the shifted columns, and its entry 0 for those given.
+
+    The transposed inverse factor lies on `axis` and the next, and `x_shift` broadcasts against it.
+    """
+    inner = axis + 1
+    first = lax.index_in_dim(inverse, 0, inner, False) - total(inverse * x_shift, inner)
+    # Fused, the two sums would work the inner one out again for each term of the outer.
+    first = lax.optimization_barrier(first)
+    return total(inverse**2, axis), total(first**2, inner if axis < 0 else axis)
+
+
 def assess(
     shifted: Float[Array, "... p"],
-    inverse: Float[Array, "... p p"],
+    variance: Float[Array, "... p"],
+    first: Float[Array, "..."],
     squares: Float[Array, "... p"],
     row: Float[Array, "... p"],
     target: Float[Array, "... p"],
     x_shift: Float[Array, "... p"],
     y_shift: Float[Array, "..."],
 ) -> Solution:
-    """Finish a shifted solution, given the factor's transposed inverse, column squares and row 0."""
+    """Finish a shifted solution, given the factor's `variances`, column squares and row 0."""
     coefficients = unshift(shifted, x_shift) + jnp.where(is_first(target), y_shift[..., None], 0)
-    variance = total(inverse**2, -2)
-    first = total((inverse[..., 0] - matvec(inverse, x_shift)) ** 2)[..., None]
-    root_variance = jnp.sqrt(jnp.where(is_first(variance), first, variance))
+    root_variance = jnp.sqrt(jnp.where(is_first(variance), first[..., None], variance))
     # Only row 0 of the factor differs between the shifted columns and those given.
     given = jnp.sqrt(jnp.abs(squares - row**2) + (row + row[..., :1] * x_shift) ** 2)
     sensitivity = (
@@ -108,7 +119,8 @@ def assess(
 def _solve_whole(factor: Array, target: Array, x_shift: Array, y_shift: Array) -> Solution:
     shifted = solve_rows(factor, target[..., None, :])[..., 0, :]
     squares, row = total(factor**2, -2), factor[..., 0, :]
-    return assess(shifted, inverse_columns(factor), squares, row, target, x_shift, y_shift)
+    spread = variances(inverse_columns(factor), x_shift[..., None, :])
+    return assess(shifted, *spread, squares, row, target, x_shift, y_shift)
 
 
 def _solve_in_chunks(*parts: Array) -> Solution:

@@ -1,5 +1,6 @@
 """Exact inference. Both sides return the posterior mean and the residual sum of squares."""
 
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -146,29 +147,25 @@ def weighted(small):
 
 
 def double(small):
-    """Many data sets in float64 under a proper prior, from NumPy arrays."""
+    """Many data sets in float64 under a proper prior."""
     if not installed("conjugate"):
         return
     from conjugate.distributions import NormalInverseGamma
     from conjugate.models import linear_regression
 
     def by_loop(_, X, y):
+        X, y = np.asarray(X), np.asarray(y)
         prior = NormalInverseGamma(mu=np.zeros(8), delta_inverse=100 * np.eye(8), alpha=2, beta=1)
         found = [linear_regression(X=a, y=b, prior=prior) for a, b in zip(X, y, strict=True)]
         return np.array([one.mu for one in found]), np.array([2 * one.beta for one in found])
 
-    count = 20 if small else 10_007
+    count, places = 20 if small else 10_007, {"JAX arrays": jnp.asarray, "NumPy arrays": np.asarray}
     with jax.enable_x64(True):
-        for kind in KINDS:
-            args = (
-                blr.nig(np.zeros(8), 100, 2, 1),
-                *simulate(101, 8, kind, (count,), dtype=np.float64),
-            )
-            report(
-                f"{count} of 101 x 8, {kind}",
-                race({"jaxblr": fit, "conjugate-models": by_loop}, *args),
-                1e-5,
-            )
+        for kind, (place, convert) in itertools.product(KINDS, places.items()):
+            data = simulate(101, 8, kind, (count,), dtype=np.float64)
+            args = blr.nig(np.zeros(8), 100, 2, 1), *map(convert, data)
+            timings = race({"jaxblr": fit, "conjugate-models": by_loop}, *args)
+            report(f"{count} of 101 x 8, {kind}, {place}", timings, 1e-5)
 
 
 def single(small):
