@@ -1,0 +1,3 @@
+from jaxblr.cli import main
+
+main()

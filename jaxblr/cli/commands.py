@@ -1,0 +1,181 @@
+"""What `jaxblr fit` and `jaxblr predict` do."""
+
+import dataclasses
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxblr import tables
+from jaxblr.cli import terminal
+from jaxblr.cli.options import Model, Reading
+from jaxblr.exact import Status
+from jaxblr.tables import File, Fit, InputError, fitting, reports
+from jaxblr.tables.display import printable
+from jaxblr.tables.files import open_table
+from jaxblr.tables.priors import SLOPES
+from jaxblr.tables.problems import Notes, quoted
+from jaxblr.tables.writing import FORMATS, check_target, replacing, write_table
+
+FLAGGED = 3
+Writers = dict[Path, Callable[[Path], Any]]
+
+
+class Targets(NamedTuple):
+    """The files that a fit is written to."""
+
+    summary: Path | None
+    save: Path | None = None
+    plots: Mapping[Any, Path] = {}
+
+    def check(self, inputs: Sequence[Path]) -> None:
+        """Refuse, before any work, a file that cannot be written or that another has."""
+        kinds: list[tuple[Path | None, Any]] = [(self.summary, FORMATS), (self.save, None)]
+        kinds += [(path, (".png", ".pdf", ".svg")) for path in self.plots.values()]
+        taken = list(inputs)
+        for path, formats in kinds:
+            if path is not None:
+                check_target(path, formats)
+                if any(_same(path, other) for other in taken):
+                    raise InputError(
+                        f"{quoted(path)} is an input or another output. Choose another."
+                    )
+                taken.append(path)
+
+    def writers(self, result: Fit, summary: pd.DataFrame, level: float) -> Writers:
+        found: Writers = {}
+        if self.summary:
+            found[self.summary] = lambda path: write_table([summary], path)
+        if self.save:
+            found[self.save] = result.save
+        for kind, target in self.plots.items():
+            found[target] = functools.partial(_draw, result, kind, level)
+        return found
+
+
+def _draw(result: Fit, kind: str, level: float, path: Path) -> None:
+    with warnings.catch_warnings(record=True) as caught:
+        figure = result.plot(kind, level=level)
+        figure.savefig(path, dpi=120)
+    from matplotlib import pyplot
+
+    pyplot.close(figure)
+    for warning in caught:
+        terminal.say(str(warning.message))
+
+
+def _same(a: Path, b: Path) -> bool:
+    return a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve()
+
+
+def write_all(writers: Writers) -> None:
+    """No file takes its place until all are written."""
+    with ExitStack() as stack:
+        for path, write in writers.items():
+            write(stack.enter_context(replacing(path)))
+    for path in writers:
+        terminal.say(f"Wrote {path}")
+
+
+def _file(path: Path, reading: Reading, progress: Callable[[float], None] | None) -> File:
+    given = {part.name: getattr(reading, part.name) for part in dataclasses.fields(Reading)}
+    options = {name: value for name, value in given.items() if value is not None}
+    return File(path, progress=progress, **options)
+
+
+def _prior(words: Sequence[str]) -> Any:
+    """Turn `["laplace(0, 1)", "x=flat"]` into what `fit` takes."""
+    by_term: dict[str, Any] = {}
+    for word in words:
+        term, _, name = (part.strip() for part in word.rpartition("="))
+        if (term or SLOPES) in by_term:
+            raise InputError(f"There are two priors for {quoted(term) if term else 'the slopes'}.")
+        by_term[term or SLOPES] = name
+    return by_term if set(by_term) - {SLOPES} else by_term.get(SLOPES, "reference")
+
+
+def fitted(data: Path, formula: str, model: Model, reading: Reading, seed: int) -> Fit:
+    reports.checked_level(model.level)
+    with terminal.progress("Fitting") as progress, terminal.without_data_warnings():
+        return tables.fit(
+            formula,
+            _file(data, reading, progress),
+            model.by,
+            precision=model.precision,
+            prior=_prior(model.prior),
+            errors=model.errors,
+            seed=seed,
+            chains=model.chains,
+            draws=model.draws,
+        )
+
+
+def report(result: Fit, summary: pd.DataFrame | None, level: float, form: str) -> int:
+    """Print the summary and the notes, and return the exit code."""
+    if summary is not None:
+        if form == "table":
+            print(printable(reports.title(result, level)))
+        terminal.show([summary], form, len(result.groups.by))
+        sys.stdout.flush()
+    for message in (*result.notes, *reports.flag_messages(result)):
+        terminal.say(message)
+    compared = summary is not None and np.any(summary.get("metropolis_status", 0))
+    if compared:
+        terminal.say("Metropolis did not converge for some fits. Raise metropolis.draws.")
+    return FLAGGED if compared or result.posterior.status.any() else 0
+
+
+def fit(
+    data: Path, formula: str, model: Model, reading: Reading, seed: int, targets: Targets, form: str
+) -> int:
+    targets.check([data])
+    result = fitted(data, formula, model, reading, seed)
+    summary = result.summary(model.level)
+    write_all(targets.writers(result, summary, model.level))
+    return report(result, None if targets.summary else summary, model.level, form)
+
+
+def predict(
+    saved: Path, data: Path, reading: Reading, level: float, out: Path | None, form: str
+) -> int:
+    Targets(out).check([saved, data])
+    level, result, notes = reports.checked_level(level), tables.load(saved), Notes()
+    names = fitting.needed(result.design, result.groups.by, responses=False)
+    # A row with a missing value has a status too, but it is counted and is no failure.
+    flagged, failures = False, {*result.posterior.status.tolist(), Status.BAD_PRECISION} - {0}
+
+    def chunks(file: File) -> Iterator[pd.DataFrame]:
+        """Every column as the file has it, and then the predictions."""
+        nonlocal flagged
+        table = open_table(file, names)
+        for remark in table.remarks:
+            notes.add(remark, remark)
+        # Two readers go in step: one for the model, and one that leaves all text as it is.
+        every = {f"{n}": n for n, name in enumerate(table.names) if name}
+        needed = table.select(names, result.groups.by)
+        for whole, chunk in zip(table.read(every, every), needed(), strict=True):
+            found = reports.prediction(result, chunk, table.style, level, notes)
+            flagged |= bool(found.filter(regex="status$").isin(failures).to_numpy().any())
+            taken = list(found.columns)
+            for position in every.values():
+                taken.append(reports.unused(table.names[position], taken, "input_"))
+            yield pd.concat([whole.set_axis(taken[found.shape[1] :], axis=1), found], axis=1)
+
+    with terminal.progress("Predicting", bool(out) or not sys.stdout.isatty()) as progress:
+        frames = chunks(_file(data, reading, progress))
+        if out:
+            write_all({out: lambda path: write_table(frames, path)})
+        else:
+            terminal.show(frames, form)
+    for message in notes.messages("predicted as NaN"):
+        terminal.say(message)
+    if flagged:
+        for message in ("Some rows have a status other than 0.", *reports.flag_messages(result)):
+            terminal.say(message)
+    return FLAGGED if flagged else 0

@@ -1,0 +1,70 @@
+"""The options that are both flags of the command and keys of a config."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+Plot = Literal["line", "coefficients", "prior", "calibration"]
+
+
+@Parameter(name="*", group="Reading")
+@dataclass(kw_only=True)
+class Reading:
+    """How a text file is spelled.
+
+    Parameters
+    ----------
+    sep
+        The field separator, or "tab". By default it is taken from the header.
+    decimal
+        The decimal mark, if it is not a point.
+    thousands
+        The mark between groups of digits.
+    date_format
+        The form of dates that are not YYYY-MM-DD, in the codes of strptime.
+    encoding
+        The text encoding.
+    missing
+        Text that marks a missing value, in place of NA, N/A, NaN and NULL. Repeat for several.
+    """
+
+    sep: str | None = None
+    decimal: str | None = None
+    thousands: str | None = None
+    date_format: str | None = None
+    encoding: str = "utf-8"
+    missing: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None
+
+
+@Parameter(name="*", group="Model")
+@dataclass(kw_only=True)
+class Model:
+    """What is fitted, beside the formula.
+
+    Parameters
+    ----------
+    by
+        Fit each group of this column on its own. Repeat for several columns.
+    precision
+        A column of known relative precisions.
+    prior
+        reference (the default), ridge, g, pooled, a prior for every slope such as
+        "laplace(0, 1)", or TERM=PRIOR. Repeat for several terms.
+    errors
+        normal, "student_t(4)", or student_t to learn the degrees of freedom.
+    level
+        The probability of each interval.
+    chains
+        Chains, where the prior needs MCMC.
+    draws
+        Draws of each chain.
+    """
+
+    by: Annotated[list[str], Parameter(show_default=False)] = field(default_factory=list)
+    precision: str | None = None
+    prior: Annotated[list[str], Parameter(show_default=False)] = field(default_factory=list)
+    errors: str = "normal"
+    level: float = 0.95
+    chains: int = 4
+    draws: int = 1000

@@ -1,0 +1,222 @@
+"""One column of a table, read as numbers, dates or labels."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pandas.api import types
+
+from jaxblr.tables.problems import InputError, Notes, quoted
+
+Kind = Literal["number", "date", "factor"]
+
+_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
+# An amount, a percentage, a range or a date, however it is spelled.
+_LIKE_A_NUMBER = r"^([A-Z]{3}[\s\pZ]|[A-Z]{1,2}\$)?[^\pL\pN]*\pN|^\pL{3,9}\.? \d{1,2},? \d{4}"
+_ISO_DATE = r"^\d{4}-\d\d-\d\d"
+_DAY = pd.Timedelta(days=1)
+
+
+class Style(NamedTuple):
+    """How numbers and dates are spelled in text."""
+
+    decimal: str | None = None
+    thousands: str | None = None
+    date_format: str | None = None
+    points_may_group: bool = False
+    """Whether the file is of a kind in which 1.234 often means 1234."""
+
+
+def _text(column: pd.Series) -> pa.Array:
+    """Trimmed text, null where it is blank."""
+    if not isinstance(column.dtype, pd.ArrowDtype) or not types.is_string_dtype(column.dtype):
+        column = column.astype("string")
+    text = pc.utf8_trim_whitespace(pa.array(column))
+    blank = pc.equal(text, "")
+    return pc.if_else(blank, None, text) if pc.any(blank).as_py() else text
+
+
+def _matches(text: pa.Array, pattern: str) -> np.ndarray:
+    return np.asarray(pc.fill_null(pc.match_substring_regex(text, pattern), False))
+
+
+def _is_date(column: pd.Series) -> bool:
+    return column.dtype.kind == "M"
+
+
+def _is_number(column: pd.Series) -> bool:
+    return column.dtype.kind in "iufbm"
+
+
+def missing(column: pd.Series) -> np.ndarray:
+    if _is_number(column) or _is_date(column):
+        return column.isna().to_numpy()
+    return np.asarray(_text(column).is_null())
+
+
+def cell(column: pd.Series, position: int) -> str:
+    """The words that locate one value for the user."""
+    value = quoted(column.iloc[position])
+    return f"Column {quoted(column.name)}, row {column.index[position]}: {value}"
+
+
+def kind_of(column: pd.Series, style: Style, may_be_factor: bool) -> Kind | None:
+    """What a column holds, or None if it is empty.
+
+    Text is a factor only if most of it looks nothing like a number, so that a slip in a column of
+    numbers is reported and does not become a level for each value.
+    """
+    if column.dtype.kind == "c":
+        raise InputError(f"Column {quoted(column.name)} holds complex numbers.")
+    if missing(column).all():
+        return None
+    if _is_date(column):
+        return "date"
+    if may_be_factor and (column.dtype.kind == "b" or column.dtype == "category"):
+        return "factor"
+    if _is_number(column):
+        return "number"
+    text = _text(column)
+    filled = text.drop_null()
+    if _matches(filled[:100], _ISO_DATE).mean() > 0.5:
+        return "date"
+    if style.date_format and _parse_dates(filled[:100], style).notna().mean() > 0.5:
+        return "date"
+    if may_be_factor:
+        numeric = _matches(filled, _LIKE_A_NUMBER)
+        if numeric.mean() < 0.5 and _matches(filled.unique(), _LIKE_A_NUMBER).mean() < 0.5:
+            return "factor"
+        if (padded := _matches(text, r"^0\d+$")).any():
+            raise InputError(
+                f"{cell(column, int(padded.argmax()))} may be a code or a number. Write "
+                f"C({column.name}) for a factor, or I({column.name}) for a number."
+            )
+    if style.points_may_group and style.decimal is None and style.thousands is None:
+        grouped = _matches(text, r"^-?[1-9]\d{0,2}(\.\d{3})+$")
+        if grouped.any() and grouped.sum() == _matches(text, r"\.").sum():
+            raise InputError(
+                f"{cell(column, int(grouped.argmax()))} may have a decimal point or a thousands "
+                "mark. Say which with --decimal . or with --decimal , --thousands ."
+            )
+    return "number"
+
+
+def numbers(column: pd.Series, kind: Kind, style: Style) -> np.ndarray:
+    """Float64 values, NaN where missing. Dates count days from 1970, and durations are in days."""
+    if kind == "date":
+        return _days(column, style)
+    if column.dtype.kind == "m":
+        column = column / _DAY
+    if _is_number(column):
+        return column.to_numpy(np.float64, na_value=np.nan)
+    text = _text(column)
+    if style.decimal in (None, ".") and not style.thousands:
+        try:
+            return np.asarray(pc.cast(text, pa.float64()))
+        except pa.ArrowInvalid:
+            pass  # The slower reading below names the value.
+    return _spelled_numbers(column, text, style)
+
+
+def _spelled_numbers(column: pd.Series, text: pa.Array, style: Style) -> np.ndarray:
+    text = pc.replace_substring(pc.utf8_normalize(text, "NFKC"), "−", "-")
+    decimal = style.decimal or "."
+    if style.thousands:
+        mark, point = (rf"\x{{{ord(sign):x}}}" for sign in (style.thousands, decimal))
+        grouped = _matches(text, rf"^[+-]?[1-9]\d{{0,2}}({mark}\d{{2,3}})*{mark}\d{{3}}({point}|$)")
+        text = pc.if_else(grouped, pc.replace_substring(text, style.thousands, ""), text)
+    stray = np.zeros(len(text), bool) if decimal == "." else _matches(text, r"\.")
+    text = pc.replace_substring(text, decimal, ".")
+    bad = stray | ~(_matches(text, _NUMBER) | np.asarray(text.is_null()))
+    if bad.any():
+        position = int(bad.argmax())
+        remedy = _remedy(str(column.iloc[position]).strip(), str(column.name))
+        raise InputError(f"{cell(column, position)} is not a number. {remedy}")
+    return np.asarray(pc.cast(pc.utf8_ltrim(text, "+"), pa.float64()))
+
+
+def _remedy(value: str, name: str) -> str:
+    if re.fullmatch(r"\d{1,4}([./-])\w{1,3}\1(\d{1,2}|\d{4})\b.*|\w+\.? \w+,? \d{4}.*", value):
+        return "If it is a date, give its form, such as --date-format %d/%m/%Y."
+    if re.fullmatch(r"[+−-]?\d[\d.,'’\s]*\d", value):
+        return "Name its marks with --decimal and --thousands, as in --decimal , --thousands ."
+    return f"Correct it, list it with --missing, or write C({name}) if the column is a factor."
+
+
+def _parse_dates(text: pa.Array, style: Style) -> pd.Series:
+    try:
+        form = style.date_format or "ISO8601"
+        return pd.to_datetime(text.to_pandas(), format=form, utc=True, errors="coerce")
+    except (ValueError, re.error) as error:
+        raise InputError(f"--date-format cannot be used: {error}") from error
+
+
+def _days(column: pd.Series, style: Style) -> np.ndarray:
+    if _is_date(column):
+        dates = pd.to_datetime(column, utc=True)
+    else:
+        text = _text(column)
+        dates = _parse_dates(text, style)
+        if (bad := dates.isna().to_numpy() & np.asarray(text.is_valid())).any():
+            raise InputError(
+                f"{cell(column, int(bad.argmax()))} is not a date of the form "
+                f"{style.date_format or 'YYYY-MM-DD'}. Correct it, or give --date-format."
+            )
+    return (dates.dt.tz_localize(None).to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "D")
+
+
+def label(value: Any) -> str:
+    """The text by which a group or level is known, whatever type it came in."""
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        return str(int(value))
+    if isinstance(value, pd.Timestamp):
+        return str(value).removesuffix(" 00:00:00")
+    return unicodedata.normalize("NFC", str(value).strip("\0\ufeff\u200b").strip())
+
+
+def labels(column: pd.Series, notes: Notes) -> tuple[np.ndarray, list[str]]:
+    """The position of each row's label, -1 where it is missing, and the distinct labels."""
+    if column.dtype == object:
+        # Equal values of different types, such as 1 and True, are different labels.
+        column = column.map(lambda v: v if isinstance(v, str) else label(v), na_action="ignore")
+    codes, uniques = pd.factorize(column)
+    values = uniques.tolist()
+    if column.dtype.kind in "iu":
+        return codes, list(map(str, values))
+    places: dict[str, int] = {}
+    moved = np.full(len(values) + 1, -1)
+    for code, value in enumerate(values):
+        if text := label(value):
+            if text in places:
+                remark = f"labels that differ from {quoted(text)} only in spacing count as one."
+                notes.add(f"spaces {column.name}", f"In column {quoted(column.name)}, {remark}")
+            moved[code] = places.setdefault(text, len(places))
+    return (codes if len(places) == len(values) else moved[codes]), list(places)
+
+
+def ranks(texts: Sequence[str]) -> np.ndarray:
+    """Keys that sort labels: as numbers if they all are, and otherwise as text."""
+    try:
+        return np.array(texts, np.float64)
+    except ValueError:
+        return np.unique(np.array(texts, object), return_inverse=True)[1]
+
+
+def mention_lookalikes(name: str, texts: Iterable[str], notes: Notes) -> None:
+    """Point out labels that may be one label typed in two ways."""
+    seen: dict[str, str] = {}
+    for text in texts:
+        key = unicodedata.normalize("NFKC", text).casefold().removesuffix(".0").rstrip(".")
+        if seen.setdefault(" ".join(key.split()), text) != text:
+            pair = f"{quoted(seen[' '.join(key.split())])} and {quoted(text)}"
+            notes.add(
+                f"lookalikes {name}",
+                f"In column {quoted(name)}, {pair} differ only in case or spelling and are kept "
+                "apart. If they mean the same, correct the table.",
+            )
+            return

@@ -1,0 +1,136 @@
+"""Formulas as data. Formulaic expands the terms, and sees placeholders in place of any code."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import formulaic
+from formulaic.errors import FormulaicError
+from formulaic.parser import DefaultFormulaParser
+from formulaic.parser.algos.tokenize import tokenize
+from formulaic.parser.types import ASTNode, Token
+
+from jaxblr.tables.expressions import Expression, column, parse_expression
+from jaxblr.tables.problems import (
+    MAX_COLUMNS,
+    MAX_EXPANSION,
+    MAX_FORMULA_LENGTH,
+    InputError,
+    check_limit,
+    quoted,
+)
+
+_SHAPE = "Write it as 'y ~ x + z', with a column name that has spaces or signs in backticks."
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Responses, and terms that are each a product of expressions. The intercept is `()`."""
+
+    text: str
+    responses: tuple[Expression, ...]
+    terms: tuple[tuple[Expression, ...], ...]
+    others: tuple[str, ...]
+    """The columns that `.` stands for."""
+    has_dot: bool
+
+    @property
+    def predictors(self) -> list[Expression]:
+        return list({part.label: part for term in self.terms for part in term}.values())
+
+    @property
+    def learns(self) -> bool:
+        return any(part.learns for part in (*self.responses, *self.predictors))
+
+
+def columns_of(expressions: Iterable[Expression]) -> list[str]:
+    return list(dict.fromkeys(name for part in expressions for name in part.columns))
+
+
+def parse_formula(text: str, others: Iterable[str] = ()) -> Formula:
+    """Check and expand a formula. `others` are the columns that `.` stands for."""
+    if not isinstance(text, str):
+        raise InputError(f"The formula must be text, not {type(text).__name__}. {_SHAPE}")
+    check_limit(len(text), MAX_FORMULA_LENGTH, "characters in the formula", "Use '.' for the rest.")
+    others = tuple(others)
+    check_limit(len(others), MAX_COLUMNS, "columns", "Name the ones you need.")
+    parts: dict[str, Expression] = {}
+    names: dict[str, str] = {}
+
+    def placeholder(part: Expression) -> str:
+        name = names.setdefault(part.label, f"f{len(names)}")
+        if parts.setdefault(name, part).columns != part.columns:
+            raise InputError(f"{quoted(part.label)} is both a column and an expression. Rename it.")
+        return name
+
+    def masked(token: Token) -> str:
+        if token.token == ".":
+            return f"({' + '.join(placeholder(column(name)) for name in others) or 'rest'})"
+        if token.kind is Token.Kind.PYTHON:
+            return placeholder(parse_expression(token.token))
+        if token.kind is Token.Kind.NAME:
+            return placeholder(column(token.token))
+        if token.kind is Token.Kind.OPERATOR and "|" in token.token:
+            raise InputError("A formula cannot use '|'. For groups, use by= and the pooled prior.")
+        if token.kind is Token.Kind.VALUE and not token.token.isdecimal():
+            raise InputError(f"{quoted(token.token)} cannot be a term of the formula. {_SHAPE}")
+        return token.token
+
+    try:
+        tokens = list(tokenize(text))
+        skeleton = " ".join(map(masked, tokens))
+        tree = DefaultFormulaParser().get_ast(skeleton)
+        if not isinstance(tree, ASTNode) or tree.operator.symbol != "~" or len(tree.args) != 2:
+            raise InputError(f"The formula {quoted(text)} needs a response and one '~'. {_SHAPE}")
+        _check_expansion(tree)
+        expanded: Any = formulaic.Formula(skeleton)
+        sides = [[[f.expr for f in term.factors] for term in expanded[s]] for s in ("lhs", "rhs")]
+    except InputError:
+        raise
+    except (FormulaicError, RecursionError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"Cannot read the formula {quoted(text)}. {_SHAPE}") from error
+
+    if any(name not in (*parts, "1", "rest") for side in sides for term in side for name in term):
+        raise InputError("A number in a formula belongs inside I(), as in I(2 * x).")
+    left, right = ([tuple(parts[n] for n in term if n in parts) for term in s] for s in sides)
+    has_dot = any(token.token == "." for token in tokens)
+    right = [term for term, raw in zip(right, sides[1], strict=True) if "rest" not in raw]
+    if not left or any(len(term) != 1 or term[0].coding for term in left):
+        raise InputError("The left of '~' must be numbers: one response, or several joined by +.")
+    _check_responses(tree.args[0])
+    if not right and not (has_dot and not others):
+        raise InputError("The formula has no terms. For a mean alone, write 'y ~ 1'.")
+    check_limit(len(right), MAX_COLUMNS, "terms in the formula", "Use fewer interactions.")
+    return Formula(text, tuple(term[0] for term in left), tuple(right), others, has_dot)
+
+
+def _nodes(tree: Any) -> list[ASTNode]:
+    """The operators of a tree, each before its operands."""
+    nodes = [tree] if isinstance(tree, ASTNode) else []
+    for node in nodes:
+        nodes.extend(arg for arg in node.args if isinstance(arg, ASTNode))
+    return nodes
+
+
+def _check_responses(side: Any) -> None:
+    """`y - z ~ x` would drop z without a word, and `y / z ~ x` would not divide."""
+    if any(node.operator.symbol != "+" for node in _nodes(side)):
+        raise InputError("Arithmetic on the response belongs inside I(), as in I(y - z) ~ x.")
+
+
+def _check_expansion(tree: ASTNode) -> None:
+    """Bound the products that expanding the formula would form, before forming any."""
+    sizes: dict[int, float] = {}
+    for node in reversed(_nodes(tree)):
+        counts = [sizes.get(id(arg), 1.0) for arg in node.args]
+        symbol = node.operator.symbol
+        if symbol in ("**", "^"):
+            if counts[0] == 1:
+                raise InputError("In a formula, x**2 is x crossed with itself. Write I(x**2).")
+            size = counts[0] ** min(int(str(node.args[1])), 20)
+        elif symbol in ("*", ":"):
+            size = counts[0] * counts[1] + (sum(counts) if symbol == "*" else 0)
+        else:
+            size = sum(counts)
+        check_limit(size, MAX_EXPANSION, "products in the formula", "Use fewer interactions.")
+        sizes[id(node)] = size

@@ -1,0 +1,171 @@
+"""Saved fits: a ZIP of `fit.json` and NumPy arrays, with no pickle and no rows of data."""
+
+import dataclasses
+import json
+import math
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxblr
+from jaxblr.exact import NIG, Statistics, reference_prior
+from jaxblr.tables.blocks import float64, take
+from jaxblr.tables.conjugate import Conjugate
+from jaxblr.tables.design import Design
+from jaxblr.tables.fitting import Sampling
+from jaxblr.tables.formula import parse_formula
+from jaxblr.tables.groups import Groups
+from jaxblr.tables.priors import ERRORS, Prior, parse_named, resolve
+from jaxblr.tables.problems import MAX_LEVELS, MAX_NUMBERS, InputError, check_limit, quoted
+from jaxblr.tables.result import Fit
+from jaxblr.tables.writing import replacing
+
+FORMAT, VERSION = "jaxblr fit", 1
+_MAX_JSON_BYTES = 2**29
+_OF_CHAINS = ("beta", "sigma2", "df", "rhat", "ess", "count")
+
+
+def save(fit: Fit, path: str | os.PathLike[str]) -> None:
+    design, posterior, errors = fit.design, fit.posterior, fit.prior.errors
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": jaxblr.__version__,
+        "formula": design.formula.text,
+        "others": design.formula.others,
+        "precision": design.precision,
+        "kinds": design.kinds,
+        "levels": design.levels,
+        "state": design.state,
+        "terms": fit.terms,
+        "by": fit.groups.by,
+        "groups": list(fit.groups.ids),
+        "group_types": fit.groups.dtypes,
+        "prior": _prior_text(fit.prior),
+        "errors": f"{errors.name}({', '.join(map(repr, errors.args))})",
+        "sampling": dataclasses.asdict(fit.sampling),
+        "notes": fit.notes,
+        "method": "exact" if isinstance(posterior, Conjugate) else "mcmc",
+    }
+    arrays = {"status": posterior.status} | _arrays(posterior)
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        text = json.dumps(header, default=lambda value: value.tolist())
+        archive.writestr(zipfile.ZipInfo("fit.json"), text)
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def _prior_text(prior: Prior) -> Any:
+    """The prior if it was given by name. Python objects are not stored."""
+    parts = prior.given.values() if isinstance(prior.given, Mapping) else [prior.given]
+    if not all(isinstance(part, str | int | float) for part in parts):
+        return None
+    return dict(prior.given) if isinstance(prior.given, Mapping) else prior.given
+
+
+def _arrays(posterior: Any) -> dict[str, Any]:
+    if not isinstance(posterior, Conjugate):
+        return {name: getattr(posterior, name) for name in _OF_CHAINS}
+    zero = np.zeros(len(posterior.status))
+    beliefs = {
+        "posterior": posterior.nig,
+        "prior": posterior.prior,
+        "statistics": NIG(posterior.statistics.triangle, zero, zero),  # type: ignore[arg-type]
+    }
+    return {f"{n}/{part}": x for n, nig in beliefs.items() for part, x in nig.to_arrays().items()}
+
+
+def load(path: str | os.PathLike[str]) -> Fit:
+    """Read a file that `Fit.save` wrote. Its formula is checked as any other is."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            check_limit(archive.getinfo("fit.json").file_size, _MAX_JSON_BYTES, "bytes", "")
+            header = json.loads(archive.read("fit.json"))
+            if header["format"] != FORMAT:
+                raise ValueError("it has another format")
+            if header["version"] != VERSION:
+                raise InputError(
+                    f"{quoted(path)} has format version {quoted(header['version'])}, and this "
+                    f"jaxblr reads version {VERSION}. Upgrade jaxblr."
+                )
+            return _rebuild(header, archive)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {quoted(path)}: {error.strerror or error}.") from error
+    except (
+        zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, LookupError, ValueError, TypeError,
+        AttributeError,
+    ) as error:  # fmt: skip
+        raise InputError(f"{quoted(path)} is not a saved fit, or is damaged: {error}") from error
+
+
+def _read(archive: zipfile.ZipFile, name: str, *shapes: tuple[int, ...]) -> np.ndarray:
+    """An array, whose shape is checked before any memory is set aside for it."""
+    with archive.open(f"{name}.npy") as member:
+        np.lib.format.read_magic(member)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+        if shape not in shapes or dtype.kind not in "if":
+            raise ValueError(f"{name} has shape {shape} and type {dtype}")
+        check_limit(math.prod(shape), MAX_NUMBERS, f"numbers in {name}", "")
+        member.seek(0)
+        return np.lib.format.read_array(member, allow_pickle=False)
+
+
+def _whole_number_keys(state: Any) -> Any:
+    """JSON has turned the degrees that index a polynomial's constants into text."""
+    if not isinstance(state, dict):
+        return state
+    return {int(k) if k.isdecimal() else k: _whole_number_keys(v) for k, v in state.items()}
+
+
+def _rebuild(header: dict[str, Any], archive: zipfile.ZipFile) -> Fit:
+    for levels in header["levels"].values():
+        check_limit(len(levels), MAX_LEVELS, "levels", "")
+    state = _whole_number_keys(header["state"])
+    for constants in state.values():
+        check_limit(len(constants.get("knots", ())), MAX_LEVELS, "knots", "")
+    formula = parse_formula(header["formula"], header["others"])
+    design = Design(formula, header["precision"], header["kinds"], header["levels"], state)
+    if list(design.terms) != header["terms"]:
+        raise ValueError("its formula does not give its terms")
+    groups = Groups(header["by"], header["groups"], header["group_types"])
+    groups.frame()
+    responses, p = len(design.responses), len(design.terms)
+    sets, sampling = len(groups) * responses, Sampling(**header["sampling"])
+    status = _read(archive, "status", (sets,))
+    if header["method"] == "mcmc":
+        from jaxblr.tables.sampled import Sampled
+
+        each = (sets, sampling.chains, sampling.draws)
+        shapes = zip(
+            _OF_CHAINS, [(*each, p), each, each, (sets, p), (sets, p), (sets,)], strict=True
+        )
+        draws: dict[str, Any] = {name: _read(archive, name, shape) for name, shape in shapes}
+        if header["prior"] is None:
+            prior = Prior("given in Python", parse_named(header["errors"], ERRORS), "unknown")
+        else:
+            prior = resolve(header["prior"], header["errors"], design)
+        notes = tuple(header["notes"])
+        return Fit(design, groups, prior, sampling, Sampled(status=status, **draws), notes)
+
+    def belief(name: str, *counts: int) -> NIG:
+        parts = jax.eval_shape(lambda: reference_prior(p).to_arrays())
+        arrays = {
+            part: _read(archive, f"{name}/{part}", *((n, *like.shape) for n in counts))
+            for part, like in parts.items()
+        }
+        with float64():
+            return jax.device_get(NIG.from_arrays(arrays))
+
+    priors = belief("prior", 1, responses, sets)
+    statistics = Statistics(belief("statistics", sets).triangle)
+    posterior = Conjugate(statistics, priors, belief("posterior", sets), status)
+    prior = resolve(header["prior"] or take(priors, 0), header["errors"], design)
+    return Fit(design, groups, prior, sampling, posterior, tuple(header["notes"]))

@@ -1,0 +1,96 @@
+"""A table as named columns that can be read in chunks, as often as needed."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+import pyarrow as pa
+
+from jaxblr.tables.columns import Style
+from jaxblr.tables.problems import InputError, listed, quoted, suggestion
+
+Chunks = Callable[[], Iterator[pd.DataFrame]]
+
+
+class Table(NamedTuple):
+    names: list[str]
+    read: Callable[[Mapping[str, int], Collection[str]], Iterator[pd.DataFrame]]
+    """Given a position for each name, and the names whose text is never a missing value."""
+    style: Style = Style()
+    remarks: tuple[str, ...] = ()
+
+    def select(self, wanted: Sequence[str], verbatim: Collection[str] = ()) -> Chunks:
+        """Chunks with the `wanted` columns under those names, indexed as the user counts rows."""
+        positions = dict(zip(wanted, self.locate(wanted), strict=True))
+        return lambda: self.read(positions, verbatim)
+
+    def locate(self, wanted: Sequence[str]) -> list[int]:
+        """Each column's position: by its exact name, or else ignoring case and spacing."""
+        exact: dict[str, list[int]] = {}
+        loose: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            exact.setdefault(name, []).append(position)
+            loose.setdefault(folded(name), []).append(position)
+        positions: dict[int, str] = {}
+        for name in wanted:
+            found = exact.get(name) or loose.get(folded(name), [])
+            if not found:
+                choices = suggestion(name, self.names)
+                raise InputError(f"The table has no column {quoted(name)}. {choices}")
+            if len(found) > 1:
+                twins = listed(self.names[position] for position in found)
+                raise InputError(f"Several columns could be {quoted(name)}: {twins}. Rename them.")
+            if positions.setdefault(found[0], name) != name:
+                both = listed([positions[found[0]], name])
+                raise InputError(f"The table has one column for two names: {both}.")
+        return list(positions)
+
+
+def folded(name: str) -> str:
+    return re.sub(r"[\s_\ufeff]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
+
+
+def to_pandas(table: pa.Table) -> pd.DataFrame:
+    """Convert without rounding integers that have gaps, and without copying text."""
+
+    def dtype(kind: pa.DataType) -> Any:
+        is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
+        return pd.ArrowDtype(kind) if is_text or pa.types.is_integer(kind) else None
+
+    def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+        return column.cast(pa.large_string()) if column.type == pa.string_view() else column
+
+    table = pa.table([plain(column) for column in table.columns], names=table.column_names)
+    return table.to_pandas(types_mapper=dtype, date_as_object=False, use_threads=False)
+
+
+def frame_table(data: Any) -> Table:
+    """A pandas or polars frame, an Arrow table, or a mapping of columns."""
+    if isinstance(data, Mapping):
+        try:
+            data = pd.DataFrame(data)
+        except ValueError as error:
+            raise InputError(f"The columns do not make a table: {error}") from error
+    elif hasattr(data, "to_arrow"):
+        data = to_pandas(data.to_arrow())
+    elif isinstance(data, pa.Table):
+        data = to_pandas(data)
+    if not isinstance(data, pd.DataFrame):
+        raise InputError(f"The data must be a data frame or a path, not {type(data).__name__}.")
+    named_index = [n for n in data.index.names if n is not None and n not in data.columns]
+    columns = [data.iloc[:, position] for position in range(data.shape[1])]
+    columns += [pd.Series(data.index.get_level_values(n), data.index) for n in named_index]
+
+    def read(positions: Mapping[str, int], _: Collection[str]) -> Iterator[pd.DataFrame]:
+        chosen = {name: columns[position] for name, position in positions.items()}
+        yield pd.DataFrame(chosen, index=data.index, copy=False)
+
+    return Table([str(name) for name in (*data.columns, *named_index)], read)
+
+
+def whole(chunks: Chunks) -> pd.DataFrame:
+    """All rows in memory."""
+    parts = list(chunks())
+    return parts[0] if len(parts) == 1 else pd.concat(parts)
