@@ -15,6 +15,7 @@ from jaxblr.exact.posterior import condition, evidence_between, log_evidence, up
 from jaxblr.exact.priors import g_prior, nig, reference_prior
 from jaxblr.exact.sampling import sample, sample_predictive
 from jaxblr.exact.statistics import Statistics, compress, merge
+from jaxblr.exact.streams import forget, log_predictives, rolling
 
 __all__ = [
     "NIG",
@@ -29,16 +30,19 @@ __all__ = [
     "condition",
     "contrast",
     "evidence_between",
+    "forget",
     "g_prior",
     "joint_coefficients",
     "joint_contrast",
     "joint_predict",
     "log_evidence",
+    "log_predictives",
     "merge",
     "nig",
     "noise_variance",
     "predict",
     "reference_prior",
+    "rolling",
     "sample",
     "sample_predictive",
     "status",

@@ -106,6 +106,12 @@ class NIG:
             self.flat.astype(dtype),
         )
 
+    def holding(self, triangle: Triangle, initial_a: Array | None = None) -> "NIG":
+        """The belief that descends from the same prior and has this triangle."""
+        rest = self.initial_a if initial_a is None else initial_a, self.flat
+        shape = triangle.batch_shape
+        return NIG(triangle, *(jnp.broadcast_to(x.astype(triangle.dtype), shape) for x in rest))
+
     def broadcast_to(self, shape: Shape) -> "NIG":
         """A copy for each member of a batch, sharing nothing: to start a `scan` or enter a `vmap`."""
         rest = (jnp.broadcast_to(x, shape) for x in (self.initial_a, self.flat))

@@ -11,7 +11,6 @@ from jaxblr.numerics.absorb import absorb
 from jaxblr.numerics.batching import aligned
 from jaxblr.numerics.floats import diagonal, nonzero, total
 from jaxblr.numerics.special import LOG_2PI, log_gamma_ratio
-from jaxblr.numerics.triangle import Triangle
 
 
 @compiled()
@@ -36,18 +35,13 @@ def update(
     rows = check_rows(X, y, precision, mask)
     check_columns("X", rows.X.shape, prior.num_coefficients, 2)
     batch_shape(prior=prior.batch_shape, data=rows.batch_shape)
-    return _holding(prior, absorb(prior.astype(rows.X.dtype).triangle, rows))
+    return prior.holding(absorb(prior.astype(rows.X.dtype).triangle, rows))
 
 
 @compiled()
 def condition(prior: NIG, s: Statistics) -> NIG:
     """The posterior after the rows that `s` stands for."""
-    return _holding(prior, stack(prior.triangle, s.triangle, s.triangle.dtype))
-
-
-def _holding(prior: NIG, triangle: Triangle) -> NIG:
-    rest = (x.astype(triangle.dtype) for x in (prior.initial_a, prior.flat))
-    return NIG(triangle, *(jnp.broadcast_to(x, triangle.batch_shape) for x in rest))
+    return prior.holding(stack(prior.triangle, s.triangle, s.triangle.dtype))
 
 
 @compiled("allow_improper")
@@ -99,13 +93,13 @@ def evidence_between(
     step = (n - flat) / 2
     value = log_weight / 2 - log_growth - step * LOG_2PI
     if sigma2 is None:
-        value += _log_variance_integral(a + flat / 2, b, step, squares / 2)
+        value += log_variance_integral(a + flat / 2, b, step, squares / 2)
     else:
         value, b = value - step * jnp.log(known) - squares / (2 * known), known
     return jnp.where(has_density(old_status, b, allow_improper) & (new_status == 0), value, jnp.nan)
 
 
-def _log_variance_integral(a: Array, b: Array, to_a: Array, to_b: Array) -> Array:
+def log_variance_integral(a: Array, b: Array, to_a: Array, to_b: Array) -> Array:
     """log ∫ (σ²)^(-to_a) exp(-to_b / σ²) against IG(a, b), or its kernel if it is improper."""
     proper = (a > 0) & (b > 0)
     new_a, new_b = a + to_a, b + to_b

@@ -57,7 +57,7 @@ def compress(
 ) -> Statistics:
     """Reduce rows to their `Statistics`."""
     rows = check_rows(X, y, precision, mask)
-    return Statistics(absorb(triangles.empty(rows.X.shape[-1], rows.X.dtype), rows))
+    return Statistics(absorb(triangles.empty(rows.X.shape[-1], rows.X.dtype), rows, final=True))
 
 
 @compiled()

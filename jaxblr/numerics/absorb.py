@@ -1,6 +1,7 @@
 """Stack rows under a triangle: the one way in, which picks the method and has the derivative."""
 
 import math
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from jaxblr.numerics.batching import (
     select,
     take,
 )
-from jaxblr.numerics.derivative import differentiable
+from jaxblr.numerics.derivative import Stack, differentiable
 from jaxblr.numerics.gram import fold_gram, segment
 from jaxblr.numerics.householder import fold_few, fold_qr, merge_triangles, qr_block
 from jaxblr.numerics.rows import Rows, Source
@@ -30,14 +31,17 @@ _FEW = 4
 _STREAM = 16
 
 
-def absorb(base: Triangle, rows: Rows) -> Triangle:
-    """The triangle of `base` stacked on `rows`. Batch axes broadcast."""
+def absorb(base: Triangle, rows: Rows, final: bool = False) -> Triangle:
+    """The triangle of `base` stacked on `rows`. Batch axes broadcast.
+
+    `final` says that this is no step of a stream, so that no care is taken against drift.
+    """
     design = jnp.broadcast_shapes(base.design_shape, rows.design_shape)
     batch = jnp.broadcast_shapes(base.batch_shape, rows.batch_shape, design)
     if rows.X.shape[-2] == 0 or 0 in batch:
         return broadcast(base, design, batch)
     rank = len(batch)
-    stacked = _absorb(with_batch_rank(base, rank), rows.with_batch_rank(rank))
+    stacked = _absorber(final)(with_batch_rank(base, rank), rows.with_batch_rank(rank))
     return with_batch_rank(stacked, rank, len(design))
 
 
@@ -52,15 +56,15 @@ def combine(first: Triangle, second: Triangle) -> Triangle:
 _combine = differentiable(merge_triangles)
 
 
-@differentiable
-def _absorb(base: Triangle, rows: Rows) -> Triangle:
-    if rows.X.shape[-2] <= _FEW:
-        return fold_few(base, rows)
-    return _fold(base, rows)
+@cache
+def _absorber(final: bool) -> Stack:
+    fold = batchwise(partial(_fold, final=final))
+    return differentiable(
+        lambda base, rows: (fold_few if rows.X.shape[-2] <= _FEW else fold)(base, rows)
+    )
 
 
-@batchwise
-def _fold(base: Triangle, rows: Rows) -> Triangle:
+def _fold(base: Triangle, rows: Rows, final: bool) -> Triangle:
     """Reorder the batch axes into designs and then their responses, and work through the designs."""
     design = jnp.broadcast_shapes(base.design_shape, rows.design_shape)
     batch = jnp.broadcast_shapes(base.batch_shape, rows.batch_shape, design)
@@ -92,16 +96,25 @@ def _fold(base: Triangle, rows: Rows) -> Triangle:
 
     def of_chunk(sets: Window) -> Triangle:
         start = jax.tree.map(lambda leaf: take(leaf, shape, sets), base)
-        return _fold_chunk(start, Source(rows, shape, sets), responses, block)
+        fold = partial(
+            _fold_chunk, source=Source(rows, shape, sets), responses=responses, block=block
+        )
+        if final:
+            return fold(start)
+        streaming = start.sums.count[:, 0] >= _STREAM * n
+        folded = fold(select(streaming, jax.tree.map(jnp.zeros_like, start), start))
+        return lax.cond(
+            streaming.any(),
+            lambda: select(streaming, merge_triangles(start, folded), folded),
+            lambda: folded,
+        )
 
     return map_parts(restore, map_windows(of_chunk, total, limit))
 
 
-def _fold_chunk(start: Triangle, source: Source, responses: int, block: int) -> Triangle:
+def _fold_chunk(base: Triangle, source: Source, responses: int, block: int) -> Triangle:
     sets = source.sets
     assert isinstance(sets, Window)
-    streaming = start.sums.count[:, 0] >= _STREAM * source.length
-    base = select(streaming, jax.tree.map(jnp.zeros_like, start), start)
 
     def again(members: Array) -> Triangle:
         some = jax.tree.map(lambda leaf: take(leaf, leaf.shape[:1], members), base)
@@ -113,9 +126,4 @@ def _fold_chunk(start: Triangle, source: Source, responses: int, block: int) -> 
     else:
         folded, trusted = fold_gram(base, source, block)
         folded = redo_where(~trusted, again, folded, -(-sets.size // 8))
-    folded = broadcast(folded, (sets.size, 1), (sets.size, responses))
-    return lax.cond(
-        streaming.any(),
-        lambda: select(streaming, merge_triangles(start, folded), folded),
-        lambda: folded,
-    )
+    return broadcast(folded, (sets.size, 1), (sets.size, responses))

@@ -53,7 +53,7 @@ def fold_gram(base: Triangle, source: Source, block: int) -> tuple[Triangle, Boo
     shifts = base.x_shift, base.y_shift
     sum_rows = _row_summer(source, block, *shifts)
     gram, count, log_weight = sum_rows(lambda rows, A: (_gram(A), *rows.totals()))
-    gram = gram[:, 0] + einsum("cki,ckj->cij", lower, lower) + upper[:, None] * upper[..., None]
+    gram = gram[:, 0] + _products(lower) + upper[:, None] * upper[..., None]
     factor, target, residual, squares, solution, variance, first = factorise(
         gram, base.x_shift[:, 0]
     )
@@ -158,6 +158,12 @@ def _sum_each(terms: list[Array]) -> Array:
     zeros = [np.zeros((), terms[0].dtype)] * len(terms)
     sums = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (terms[0].ndim - 1,))
     return jnp.stack(sums)
+
+
+def _products(rows: Float[Array, "c k q"]) -> Float[Array, "c q q"]:
+    if rows.shape[1] <= _NARROW:
+        return total(rows[..., None] * rows[:, :, None], 1)
+    return einsum("cki,ckj->cij", rows, rows)
 
 
 def _gram(A: Columns) -> Float[Array, "c m q q"]:

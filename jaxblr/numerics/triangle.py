@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxblr.numerics.batching import Shape, index_batch, with_rank
-from jaxblr.numerics.floats import leading_half, nonzero, subtract_multiple
+from jaxblr.numerics.floats import add_compensated, leading_half, nonzero, subtract_multiple
 
 
 class Sums(NamedTuple):
@@ -185,6 +185,34 @@ def reshift(triangle: Triangle, x_shift: Array, y_shift: Array) -> Triangle:
     factor = sums.factor + jnp.where(is_first(row)[..., None], row[..., None, :], 0)
     target = sums.target + jnp.where(first, pivot * (triangle.y_shift - y_shift)[..., None], 0)
     return from_sums(sums._replace(factor=factor, target=target), x_shift, y_shift, triangle.low)
+
+
+def as_given(triangle: Triangle) -> Sums:
+    """The sums of the columns with no shifts."""
+    return reshift(
+        triangle, *(jnp.zeros_like(s) for s in (triangle.x_shift, triangle.y_shift))
+    ).sums
+
+
+def discount(triangle: Triangle, worth: Float[Array, "..."]) -> Triangle:
+    """The triangle with every row counted `worth` times, for 0 ≤ worth ≤ 1."""
+    design, batch = (
+        jnp.broadcast_shapes(s, worth.shape) for s in (triangle.design_shape, triangle.batch_shape)
+    )
+    triangle = broadcast(triangle, design, batch)
+    root = jnp.where(worth == 0, 0, jnp.sqrt(nonzero(worth)))
+    # Near 1, take the small loss off instead, so that its rounding does not pile up.
+    near = worth > 0.5
+    keep, lose = jnp.where(near, 1, worth), jnp.where(near, worth - 1, 0)
+    keep_root, lose_root = jnp.where(near, 1, root), lose / (1 + root)
+
+    def scale(sums: Sums, of_roots: Array, of_squares: Array) -> Sums:
+        by = of_roots[..., None, None], of_roots[..., None], *[of_squares] * 3
+        return Sums(*(part * with_rank(x, part.ndim) for part, x in zip(sums, by, strict=True)))
+
+    high, low = scale(triangle.sums, keep_root, keep), scale(triangle.low, root, worth)
+    high, low = add_compensated(high, low, scale(triangle.sums, lose_root, lose))
+    return from_sums(high, triangle.x_shift, triangle.y_shift, low)
 
 
 class Centre(NamedTuple):

@@ -1,0 +1,69 @@
+"""Evidence-tuned prior variances for one data set: a ridge scale, or a scale for each column."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxblr.numerics.absorb import absorb
+from jaxblr.numerics.floats import diagonal, matvec, nonzero, total
+from jaxblr.numerics.rows import Rows
+from jaxblr.numerics.triangle import Sums, unshifted
+from jaxblr.selection.search import minimise
+
+
+def marginalise(design: Array, target: Array) -> tuple[Array, Array]:
+    """For `target ~ N(design u, I)` with standard normal u: ½ log det and the squared distance."""
+    zero = jnp.zeros(design.shape[-1], design.dtype)
+    ridge = unshifted(jnp.eye(len(zero), dtype=zero.dtype), zero, zero[0])
+    sums = absorb(ridge, Rows(design, target), final=True).sums
+    return total(jnp.log(diagonal(sums.factor))), sums.residual
+
+
+def fit_scales(
+    data: Sums, each: bool, standardise: bool, max_steps: int
+) -> tuple[Float[Array, " p"], Bool[Array, ""]]:
+    """The variances of β/σ that maximise the evidence, with p(σ²) ∝ 1/σ²."""
+    squares = total(data.factor**2, -2)
+    norms = jnp.sqrt(nonzero(squares if standardise else jnp.full_like(squares, squares.mean())))
+    size = nonzero(data.residual + total(data.target**2))
+    design, target = data.factor / norms[None], data.target / jnp.sqrt(size)
+    eps = jnp.finfo(size.dtype).eps
+    residual, p = jnp.maximum(data.residual / size, eps**2), len(target)
+
+    # In the singular vectors of the design, the evidence of a ridge scale takes O(p).
+    vectors, values, _ = jnp.linalg.svd(design, full_matrices=False)
+    along = matvec(vectors.T, target) ** 2
+
+    def ridge_loss(log_scale: Array) -> Array:
+        spread = 1 + jnp.exp(log_scale) * values**2
+        return total(jnp.log(spread)) + data.count * jnp.log(residual + total(along / spread))
+
+    # The evidence can have several peaks, or rise towards either end, so a grid comes first.
+    # Its top keeps an interpolating fit within the precision of the type.
+    dead = values[-1] < 100 * eps * values[0]
+    low, high = -14.0, jnp.where(dead, -1.0, -2.0).astype(size.dtype) * jnp.log(eps)
+    grid = low + (high - low) * jnp.linspace(0, 1, 25, dtype=size.dtype)
+    best = grid[jnp.argmin(jax.vmap(ridge_loss)(grid))]
+    base = ridge_loss(best)
+
+    def bounded_loss(log_scale: Array) -> Array:
+        return (ridge_loss(jnp.clip(log_scale, low, high)) - base) / p + level
+
+    # The rounding of the loss grows with the rows, and the line search judges it by the value.
+    level = 1 + data.count / p
+    best, converged = minimise(bounded_loss, best, max_steps, memory=1)
+    variances = jnp.full_like(norms, jnp.exp(jnp.clip(best, low, high)))
+    if each:
+        # An unneeded column has its optimum at zero, which a root reaches and a log does not.
+        # Far from zero the scales act as logs, as they should.
+        def each_loss(point: Array) -> Array:
+            log_root, distance = marginalise(design * roots(point)[None], target)
+            return (2 * log_root + data.count * jnp.log(residual + distance) - base) / p + level
+
+        def roots(point: Array) -> Array:
+            return jnp.sinh(jnp.minimum(jnp.abs(point), high / 2))
+
+        start = jnp.arcsinh(jnp.sqrt(jnp.maximum(variances, 1)))
+        point, converged = minimise(each_loss, start, max_steps)
+        variances = jnp.maximum(roots(point) ** 2, jnp.exp(low))
+    return variances / norms**2, converged & (data.count > 0)
