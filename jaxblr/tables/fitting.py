@@ -13,7 +13,7 @@ from jaxblr.tables.design import Design, Rows, learn_design
 from jaxblr.tables.files import open_table
 from jaxblr.tables.formula import columns_of, parse_formula
 from jaxblr.tables.groups import Groups
-from jaxblr.tables.priors import Prior, conjugate_prior
+from jaxblr.tables.priors import Prior, conjugate_posterior
 from jaxblr.tables.problems import InputError, Notes, listed, quoted
 from jaxblr.tables.ragged import Accumulator
 from jaxblr.tables.sources import Chunks, whole
@@ -111,7 +111,7 @@ def fit_conjugate(
     statistics = take(
         statistics, (groups.sort(notes)[:, None] * responses + range(responses)).ravel()
     )
-    return Conjugate.of(conjugate_prior(prior, design, statistics), statistics)
+    return conjugate_posterior(prior, design, statistics)
 
 
 def fit_sampled(

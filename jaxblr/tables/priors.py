@@ -1,19 +1,20 @@
 """Priors by name, for all slopes or term by term."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxblr.exact import NIG, Statistics, nig
+from jaxblr.exact import NIG, Statistics, Status, nig
 from jaxblr.numerics.triangle import unshifted
-from jaxblr.tables.blocks import blockwise, float64, take
-from jaxblr.tables.conjugate import per_set
+from jaxblr.tables.blocks import blockwise, float64, join, take
+from jaxblr.tables.conjugate import Conjugate, per_set
 from jaxblr.tables.design import INTERCEPT, Design
 from jaxblr.tables.problems import InputError, quoted, suggestion
 
@@ -181,8 +182,38 @@ def _zellner(statistics: Statistics, g: Any, flat: Any) -> NIG:
     return NIG(prior._replace(x_shift=data.x_shift), -flat / 2, flat)
 
 
-def conjugate_prior(prior: Prior, design: Design, statistics: Statistics) -> NIG:
-    """A batch of priors: one in all, one for each response, or one for each data set."""
+def _tuned_ridge(statistics: Statistics, design: Design) -> tuple[NIG, np.ndarray]:
+    from jaxblr.selection import fit_prior
+
+    if len(design.terms) == design.has_intercept:
+        raise InputError("The ridge prior needs a term besides the intercept.")
+    tune = functools.partial(fit_prior, kind="ridge", flat_intercept=design.has_intercept)
+    return per_set(tune, statistics, lambda sets: (take(statistics, sets),))
+
+
+def _pooled(statistics: Statistics, design: Design) -> tuple[NIG, np.ndarray]:
+    from jaxblr.selection import fit_prior
+
+    responses = len(design.responses)
+    if statistics.batch_shape[0] < 2 * responses:
+        raise InputError("The pooled prior is learned across groups. Give by, with two or more.")
+    with float64():
+        found = [fit_prior(take(statistics, slice(k, None, responses))) for k in range(responses)]
+        return join([take(one, None) for one in jax.device_get(found)])
+
+
+def conjugate_posterior(prior: Prior, design: Design, statistics: Statistics) -> Conjugate:
+    """The exact posteriors. Where the search for a prior did not converge, they are flagged."""
+    if not (is_named(prior.whole, "ridge", "pooled")):
+        return Conjugate.of(_fixed(prior, design, statistics), statistics)
+    learn = _pooled if prior.whole.name == "pooled" else _tuned_ridge
+    learned, converged = learn(statistics, design)
+    found = Conjugate.of(learned, statistics)
+    failed = (found.status == 0) & ~np.resize(converged, len(found.status))
+    return replace(found, status=np.where(failed, Status.NOT_CONVERGED.value, found.status))
+
+
+def _fixed(prior: Prior, design: Design, statistics: Statistics) -> NIG:
     if isinstance(prior.whole, NIG):
         with float64():
             return jax.device_get(prior.whole.astype(np.float64).broadcast_to((1,)))

@@ -1,0 +1,162 @@
+"""A scikit-learn regressor. It works in float64 and keeps no rows."""
+
+import warnings
+from numbers import Real
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from jaxblr import exact
+from jaxblr.exact import NIG, Statistics, Status
+from jaxblr.selection import fit_prior
+
+_BLOCK_NUMBERS = 2**20
+# Narrow designs are padded with columns of zeros, so that they all share one compiled program.
+_LEAST_WIDTH = 12
+
+
+@jax.jit
+def _compress(X: Any, y: Any, weight: Any) -> Statistics:
+    """Statistics in which a row of weight w counts as w rows."""
+    data = exact.compress(X, y, precision=weight).triangle
+    sums = data.sums._replace(count=weight.sum(), log_weight=jnp.zeros_like(data.sums.log_weight))
+    return Statistics(data._replace(sums=sums))
+
+
+@jax.jit(static_argnames="intercept")
+def _solve(data: Statistics, variances: Any, intercept: bool) -> tuple[NIG, Any]:
+    """The posterior; and its status, whether the tuning converged, σ² and the mean, as a vector."""
+    if variances is None:
+        prior, converged = fit_prior(data, kind="ridge", flat_intercept=intercept)
+    else:
+        prior, converged = exact.nig(jnp.zeros_like(variances), variances, 0, 0), jnp.array(True)
+    posterior = exact.condition(prior, data)
+    facts = jnp.array([exact.status(posterior), converged, posterior.b / posterior.a])
+    return posterior, jnp.concatenate([facts, posterior.mean])
+
+
+@jax.jit
+def _predictive_std(posterior: NIG, X: Any) -> Any:
+    t = exact.predict(posterior, X)
+    return jnp.where(t.df > 2, t.std, jnp.inf)
+
+
+class BayesianRegressor(RegressorMixin, BaseEstimator):
+    """Bayesian ridge regression with a flat intercept, and p(σ²) ∝ 1/σ².
+
+    Args:
+        alpha: By default the prior's scale maximises the evidence, and each coefficient's prior is
+            scaled to its column's spread, so units do not matter. A number gives each coefficient
+            the prior N(0, σ²/alpha), whose mean is that of `Ridge(alpha)`; 0 is least squares.
+        fit_intercept: Whether to add an intercept.
+
+    Attributes:
+        coef_, intercept_: Posterior means.
+        noise_variance_: The estimate b/a of σ².
+
+    >>> model = BayesianRegressor(alpha=0).fit([[0], [1], [2], [3]], [1.5, 2.5, 4.5, 7.5])
+    >>> model.predict([[4]]).round(3).tolist()
+    [9.0]
+    """
+
+    def __init__(self, alpha: float | None = None, *, fit_intercept: bool = True) -> None:
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit from the start. A row with `sample_weight` w counts as w copies of that row."""
+        for name in ("_statistics", "_posterior", "coef_", "intercept_", "noise_variance_"):
+            vars(self).pop(name, None)
+        self.partial_fit(X, y, sample_weight)
+        self._check_posterior()
+        return self
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add rows. The result is that of `fit` on all rows so far, the tuned prior included."""
+        if self.alpha is not None and not (isinstance(self.alpha, Real) and self.alpha >= 0):
+            raise ValueError(f"alpha must be None or a number that is not negative: {self.alpha!r}")
+        data = getattr(self, "_statistics", None)
+        X, y = validate_data(self, X, y, reset=data is None, y_numeric=True)
+        weight = _weights(sample_weight, len(X))
+        if data is None:
+            if not weight.any():
+                raise ValueError("sample_weight must hold at least one weight that is not zero")
+            self._has_intercept = bool(self.fit_intercept)
+            # Measured from a row of the data, a constant column is exactly zero.
+            self._origin = X[np.argmax(weight > 0)].astype(np.float64) * self._has_intercept
+        elif self._has_intercept != bool(self.fit_intercept):
+            raise ValueError("fit_intercept cannot change between calls of partial_fit")
+        start, stop = self._span()
+        variances = None
+        if self.alpha is not None:
+            variances = np.ones(max(stop, _LEAST_WIDTH))
+            variances[:start], variances[start:stop] = (
+                np.inf,
+                1 / self.alpha if self.alpha else np.inf,
+            )
+        with jax.enable_x64(True):
+            for block in self._blocks(X, y, weight):
+                new = _compress(*block)
+                data = new if data is None else exact.merge(data, jax.block_until_ready(new))
+            posterior, found = _solve(data, variances, self._has_intercept)
+        self._statistics, self._posterior = jax.tree.map(np.asarray, (data, posterior))
+        status, converged, self.noise_variance_ = np.asarray(found)[:3].tolist()
+        mean, self._status = np.array(found)[3:], Status(int(status))
+        self.coef_ = mean[start:stop]
+        self.intercept_ = float(mean[0] - self._origin @ self.coef_) if start else 0.0
+        if not converged and not status:
+            warnings.warn("The search for the prior did not converge.", ConvergenceWarning, 2)
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The predictive mean; and its std, from the noise, the slopes and the intercept."""
+        check_is_fitted(self, "coef_")
+        self._check_posterior()
+        X = validate_data(self, X, reset=False)
+        mean = X @ self.coef_ + self.intercept_
+        if not return_std:
+            return mean
+        with jax.enable_x64(True):
+            parts = [np.asarray(_predictive_std(self._posterior, b)) for (b,) in self._blocks(X)]
+        return mean, np.concatenate(parts)[: len(X)]
+
+    def _check_posterior(self) -> None:
+        if self._status:
+            count = float(self._statistics.triangle.sums.count)
+            raise ValueError(
+                f"Cannot fit n_samples={count:g}, the total weight. {self._status.message}"
+            )
+
+    def _span(self) -> tuple[int, int]:
+        """Where the features lie among the columns of the design."""
+        return int(self._has_intercept), int(self._has_intercept) + self.n_features_in_
+
+    def _blocks(self, X: np.ndarray, *vectors: np.ndarray) -> Any:
+        """The design and some vectors, in blocks of one of a few lengths, padded with zeros."""
+        start, stop = self._span()
+        width, length = max(stop, _LEAST_WIDTH), 512
+        while length < len(X) and length * width < max(_BLOCK_NUMBERS // 4, 4 * width**2):
+            length *= 4
+        for first in range(0, len(X), length):
+            rows, n = slice(first, first + length), min(length, len(X) - first)
+            design, rest = np.zeros((length, width)), np.zeros((len(vectors), length))
+            design[:, :start] = 1
+            np.subtract(X[rows], self._origin, out=design[:n, start:stop])
+            for padded, vector in zip(rest, vectors, strict=True):
+                padded[:n] = vector[rows]
+            yield design, *rest
+
+
+def _weights(sample_weight: Any, n: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(n)
+    weight = np.full(n, sample_weight) if isinstance(sample_weight, Real) else sample_weight
+    weight = check_array(weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weight.shape != (n,) or (weight < 0).any():
+        raise ValueError(f"sample_weight must have shape ({n},) and no negative entry")
+    return weight
