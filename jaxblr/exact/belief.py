@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxblr.exact.inputs import batch_shape, check_columns, compiled
@@ -113,7 +114,7 @@ class NIG:
         return NIG(triangle, *(jnp.broadcast_to(x.astype(triangle.dtype), shape) for x in rest))
 
     def broadcast_to(self, shape: Shape) -> "NIG":
-        """A copy for each member of a batch, sharing nothing: to start a `scan` or enter a `vmap`."""
+        """A whole copy for each member of a batch: to start a `scan` or enter a `vmap`."""
         rest = (jnp.broadcast_to(x, shape) for x in (self.initial_a, self.flat))
         return NIG(triangles.broadcast(self.triangle, shape, shape), *rest)
 
@@ -131,15 +132,17 @@ class NIG:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, ArrayLike]) -> "NIG":
-        """The belief that `to_arrays` stored, in JAX's default precision if that is narrower."""
+        """The belief that `to_arrays` stored. One in float64 needs JAX's 64-bit mode."""
+        stored = np.dtype(getattr(arrays["factor"], "dtype", float))
+        if jax.dtypes.canonicalize_dtype(stored) != stored:
+            raise ValueError("this belief is in float64: load it inside `jax.enable_x64(True)`")
 
         def read(*names: str) -> list[Array]:
             return [jnp.asarray(arrays[name]) for name in names]
 
         sums, low = (Sums(*read(*(name + end for name in Sums._fields))) for end in ("", "_low"))
-        return cls(
-            triangles.from_sums(sums, *read("x_shift", "y_shift"), low), *read("initial_a", "flat")
-        )
+        x_shift, y_shift, initial_a, flat = read("x_shift", "y_shift", "initial_a", "flat")
+        return cls(triangles.from_sums(sums, x_shift, y_shift, low), initial_a, flat)
 
     def __getitem__(self, key: Any) -> "NIG":
         rest = (index_batch(x, 0, self.batch_shape, key) for x in (self.initial_a, self.flat))

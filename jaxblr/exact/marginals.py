@@ -16,7 +16,8 @@ def noise_scale(found: Examined, sigma2: ArrayLike | None) -> tuple[Array, Array
     if sigma2 is None:
         variance, df = found.b / found.a, 2 * found.a
     else:
-        variance, df = jnp.asarray(sigma2, found.a.dtype), jnp.full_like(found.a, jnp.inf)
+        variance = jnp.asarray(sigma2, found.a.dtype)
+        df = jnp.full_like(found.a, jnp.inf)
     answered, variance, df = aligned(found.status == 0, variance, df)
     return jnp.where(answered, jnp.sqrt(variance), jnp.nan), jnp.where(answered, df, jnp.nan)
 

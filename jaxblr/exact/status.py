@@ -43,7 +43,8 @@ _MESSAGES = {
     ),
     Status.IMPROPER: (
         "The posterior is improper: there are too few rows, or a column is constant, repeated or "
-        "within rounding of a combination of others. Add rows, drop the column or use a proper prior."
+        "within rounding of a combination of others. Add rows, drop the column or use a proper "
+        "prior."
     ),
     Status.IMPRECISE: (
         "The floating-point type has too few digits for these data. Use float64, put an intercept "

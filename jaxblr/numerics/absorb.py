@@ -65,7 +65,7 @@ def _absorber(final: bool) -> Stack:
 
 
 def _fold(base: Triangle, rows: Rows, final: bool) -> Triangle:
-    """Reorder the batch axes into designs and then their responses, and work through the designs."""
+    """Reorder the batch axes into designs, then responses, and work through the designs."""
     design = jnp.broadcast_shapes(base.design_shape, rows.design_shape)
     batch = jnp.broadcast_shapes(base.batch_shape, rows.batch_shape, design)
     rank = len(batch)

@@ -14,7 +14,7 @@ _SMALL = 40
 
 
 class Factored(NamedTuple):
-    """The triangle of `[X y]`, the squared norms of its columns, its solution and its `variances`."""
+    """The triangle of `[X y]`, its columns' squared norms, its solution and its `variances`."""
 
     factor: Float[Array, "c p p"]
     target: Float[Array, "c p"]

@@ -1,4 +1,4 @@
-"""The unit gamma distribution, in terms of s = log(x / a), where a large shape a costs no digits."""
+"""The unit gamma distribution, in s = log(x / a), where a large shape a costs no digits."""
 
 import jax
 import jax.numpy as jnp

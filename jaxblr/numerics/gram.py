@@ -6,6 +6,7 @@ that are collinear even so are reported as untrusted.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +91,7 @@ def fold_gram(base: Triangle, source: Source, block: int) -> tuple[Triangle, Boo
     )
     parts = (factor, target, jnp.maximum(residual, 0) + before), known
     parts, known = jax.tree.map(lambda part: part[:, None], parts)
-    sums = Sums(*parts, count, base.sums.log_weight + log_weight)
+    sums = Sums._make((*parts, count, base.sums.log_weight + log_weight))
     return from_sums(sums, *shifts)._replace(known=known), trusted
 
 
@@ -132,7 +133,7 @@ def _row_summer(source: Source, block: int, x_shift: Array, y_shift: Array) -> C
 
     if block >= n and p > _NARROW:
         # One tile holds everything, so a second pass can use it again.
-        tile = source.reduce(prepare, None, block, segments)
+        tile = prepare(partial(source.whole, segments))
         return lambda function: over_segments(function(*tile))
 
     def sum_rows(function: Callable[[Rows, Columns], Tree]) -> Tree:

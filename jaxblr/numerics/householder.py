@@ -151,7 +151,7 @@ def _many(base: Triangle, read: Callable[..., Rows], responses: int) -> Triangle
         few = Rows(sample(rows.X[..., 0])[..., None], *jax.tree.map(sample, rows[1:]))
         return few.centre().y
 
-    def project(window: Window) -> tuple[Array, ...]:
+    def project(window: Window) -> tuple:
         def cut(leaf: Array) -> Array:
             return take(leaf, leaf.shape[:1], Window(0, len(leaf)), window)
 
@@ -180,7 +180,7 @@ def _many(base: Triangle, read: Callable[..., Rows], responses: int) -> Triangle
 
 
 def _thin_qr(A: Float[Array, "c n p"]) -> tuple[Float[Array, "c n p"], Float[Array, "c p p"]]:
-    """Q and R. Q comes from products of the reflectors, since CUDA forms it one matrix at a time."""
+    """Q and R. Q is multiplied out here, since CUDA would form it one matrix at a time."""
     n, p = A.shape[-2:]
     packed, tau = jnp.linalg.qr(A, mode="raw")
     identity = jnp.eye(n, p, dtype=A.dtype)[None]

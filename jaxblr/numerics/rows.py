@@ -1,6 +1,7 @@
 """Weighted rows, and the tiles in which a large batch of them is read."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -106,6 +107,15 @@ class Source(NamedTuple):
             lambda part: take(part, self.shape, self.sets, responses, window), self.rows
         )
 
+    def whole(self, multiple: int, responses: Window | None = None) -> Rows:
+        """Every row, then as many absent ones as make the length a multiple of `multiple`."""
+        rows, extra = self.read(None, responses), -self.length % multiple
+
+        def pad(part: Array) -> Array:
+            return jnp.pad(part, [(0, extra * (axis == 2)) for axis in range(part.ndim)])
+
+        return jax.tree.map(pad, rows.only(jnp.ones(self.length, bool))) if extra else rows
+
     def reduce(
         self,
         function: Callable[[Callable[..., Rows]], Tree],
@@ -123,15 +133,7 @@ class Source(NamedTuple):
         size = even_size(n, limit)
         size += -size % multiple
         if size >= n:
-
-            def pad(part: Array) -> Array:
-                return jnp.pad(part, [(0, (size - n) * (axis == 2)) for axis in range(part.ndim)])
-
-            def whole(responses: Window | None = None) -> Rows:
-                rows = self.read(None, responses)
-                return rows if size == n else jax.tree.map(pad, rows.only(jnp.ones(n, bool)))
-
-            return function(whole)
+            return function(partial(self.whole, multiple))
 
         @jax.jit
         def block(start: Array) -> Tree:

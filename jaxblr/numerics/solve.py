@@ -1,6 +1,7 @@
 """Back-substitution in a triangle, with an estimate of how far rounding can have moved it."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxblr.numerics.batching import (
+    Window,
     aligned,
     batchwise,
     chunk_elements,
@@ -123,27 +125,30 @@ def _solve_whole(factor: Array, target: Array, x_shift: Array, y_shift: Array) -
     return assess(shifted, *spread, squares, row, target, x_shift, y_shift)
 
 
-def _solve_in_chunks(*parts: Array) -> Solution:
-    factor, target = parts[:2]
-    batch, size = target.shape[:-1], math.prod(target.shape[:-1])
-    limit = chunk_elements() // (4 * factor.shape[-1] ** 2)
-    if factor.shape[:-2] != batch or size <= max(limit, 1):
-        return _solve_whole(*parts)
-    found = map_windows(
-        lambda sets: _solve_whole(*(take(x, batch, sets) for x in parts)), size, limit
-    )
-    return jax.tree.map(lambda part: part.reshape(batch + part.shape[1:]), found)
+def _where_missing(function: Callable[[], Solution], known: Solution) -> Solution:
+    missing = known.condition == 0
+    return lax.cond(missing.any(), lambda: select(missing, function(), known), lambda: known)
 
 
 @jax.custom_jvp
 @batchwise
 def _solve(known: Solution, *parts: Array) -> Solution:
-    missing = known.condition == 0
     found = jax.eval_shape(_solve_whole, *parts)
     known = jax.tree.map(lambda part, like: jnp.broadcast_to(part, like.shape), known, found)
-    return lax.cond(
-        missing.any(), lambda: select(missing, _solve_in_chunks(*parts), known), lambda: known
-    )
+    batch, size = known.terms.shape, known.terms.size
+    limit = chunk_elements() // (4 * known.coefficients.shape[-1] ** 2)
+    if known.condition.shape != batch or size <= max(limit, 1):
+        return _where_missing(lambda: _solve_whole(*parts), known)
+
+    def of_chunk(sets: Window) -> Solution:
+        some, old = jax.tree.map(lambda x: take(x, batch, sets), (parts, known))
+        return _where_missing(lambda: _solve_whole(*some), old)
+
+    def in_chunks() -> Solution:
+        found = map_windows(of_chunk, size, limit)
+        return jax.tree.map(lambda part: part.reshape(batch + part.shape[1:]), found)
+
+    return _where_missing(in_chunks, known)
 
 
 @_solve.defjvp

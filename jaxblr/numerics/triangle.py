@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxblr.numerics.batching import Shape, index_batch, with_rank
@@ -21,7 +23,7 @@ class Sums(NamedTuple):
     factor: Float[Array, "*design p p"]
     target: Float[Array, "*batch p"]
     residual: Float[Array, "*batch"]
-    count: Float[Array, "*design"]
+    count: Float[Array, "*design"]  # type: ignore[assignment]
     log_weight: Float[Array, "*design"]
 
 
@@ -237,10 +239,28 @@ def centre(triangle: Triangle) -> Centre:
 def common_shifts(first: Centre, second: Centre) -> tuple[Array, Array]:
     """The shifts that leave the columns of two stacked sets of rows as short as can be."""
     share = second.weight / nonzero(first.weight + second.weight)
+    x = first.x * (1 - share[..., None]) + second.x * share[..., None]
+    means = jnp.where(is_first(x), 0, x), first.y * (1 - share) + second.y * share
+    x_shift, y_shift = map(leading_half, _settle(lax.stop_gradient(means)))
+    return x_shift, y_shift
 
-    def mix(a: Array, b: Array, share: Array) -> Array:
-        mean = a * (1 - share) + b * share
-        return leading_half(jnp.where(jnp.isfinite(mean), mean, 0))
 
-    x_shift = mix(first.x, second.x, share[..., None])
-    return jnp.where(is_first(x_shift), 0, x_shift), mix(first.y, second.y, share)
+def _settle(values: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Put zeros for what is not finite, and make sure that the values are worked out only once.
+
+    Any shifts will do, but all their users must see the same ones. XLA copies cheap arithmetic
+    into each user, where it may round differently. On a CPU, JAX 0.10 does so even across a
+    barrier; it cannot across a loop, which here almost never runs.
+    """
+
+    def finite(values: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), values)
+
+    def unfinished(values: tuple[Array, Array]) -> Array:
+        return ~(jnp.isfinite(values[0]).all() & jnp.isfinite(values[1]).all())
+
+    return lax.platform_dependent(
+        values,
+        cpu=partial(lax.while_loop, unfinished, finite),
+        default=lambda values: lax.optimization_barrier(finite(values)),
+    )

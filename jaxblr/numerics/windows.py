@@ -37,7 +37,7 @@ def windows(base: Triangle, rows: Rows, size: int) -> Triangle:
     )
     cores = _runs(base, blocks, groups if size == n else span)
 
-    # A window takes its first `late` edge rows from its own group, and the rest from before the core.
+    # A window takes `late` edge rows from its own group, and the rest from before the core.
     late = jnp.arange(1, group + 1)[None, :, None]
     slot = jnp.arange(group if size == n else size - span * group)[None, None]
     before = -n if size == n else -span * group

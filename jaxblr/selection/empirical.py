@@ -48,9 +48,12 @@ def fit_prior(
     `flat_intercept` leaves coefficient 0 flat. A ridge scale applies to columns of equal norm
     unless `standardise` is false. The result carries no derivatives.
     """
-    if isinstance(X, Statistics) != (y is None) or (y is None and not (precision is mask is None)):
+    if isinstance(X, Statistics) and y is precision is mask is None:
+        data = X
+    elif not isinstance(X, Statistics) and y is not None:
+        data = compress(X, y, precision=precision, mask=mask)
+    else:
         raise ValueError("give either X and y, or their Statistics alone")
-    data = X if isinstance(X, Statistics) else compress(X, y, precision=precision, mask=mask)
     triangle, batch = lax.stop_gradient(data.triangle), data.batch_shape
     kind = kind or ("pooled" if batch else "ridge")
     shared = kind in ("pooled", "variance")

@@ -7,10 +7,10 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from benchmarks.harness import Timing, installed, peak_memory, race, report, run_r
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 import jaxblr as blr
-from benchmarks.harness import Timing, installed, peak_memory, race, report, run_r
 
 KINDS = ("standardised", "raw")
 
@@ -108,7 +108,8 @@ def shared(small):
 
 
 LIMMA = """
-read <- function(name, columns) matrix(scan(file.path("{folder}", name), quiet=TRUE), ncol=columns, byrow=TRUE)
+setwd("{folder}")
+read <- function(name, columns) matrix(scan(name, quiet=TRUE), ncol=columns, byrow=TRUE)
 X <- read("X", {p}); y <- read("y", {n}); w <- read("w", {n})
 seconds <- min(replicate(3, system.time(fit <<- lmFit(y, X, weights=w))[["elapsed"]]))
 cat(seconds, t(cbind(fit$coefficients, fit$stdev.unscaled * fit$sigma)))
@@ -169,7 +170,7 @@ def double(small):
 
 
 def single(small):
-    """One small data set from NumPy arrays, with no jit of the caller's: means and standard errors."""
+    """One small data set from NumPy arrays, with no jit: means and standard errors."""
     if not installed("statsmodels"):
         return
     from statsmodels.api import OLS

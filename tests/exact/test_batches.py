@@ -126,3 +126,20 @@ def test_indexing_stops_at_the_end_and_arrays_round_trip(rng):
     )
     stored = {name: np.asarray(part) for name, part in posterior.to_arrays().items()}
     assert_same_belief(blr.NIG.from_arrays(stored), posterior)
+
+
+@pytest.mark.parametrize(("n", "shared"), [(3, False), (13, False), (13, True)])
+def test_every_member_of_a_large_batch_keeps_one_shift(n, shared, rng):
+    # A shift that the compiler works out twice can round two ways, once in some thousands.
+    count = 60_000
+    X, _ = regression(rng, n, P, () if shared else (count,), np.float32, centre=3)
+    y, w = rng.normal(5, 1, (count, n)).astype("f"), rng.uniform(1, 2, X.shape[:-1]).astype("f")
+    prior = blr.nig([1.0, 1.0], 1.0, 1.0, 1.0)
+    once = blr.update(prior, X, y, precision=w)
+    twice = blr.condition(once, blr.compress(X, y, precision=w))
+    weighted = X.astype(float).swapaxes(-1, -2) * w[..., None, :]
+    for times, found in ((1, once), (2, twice)):
+        exact = np.linalg.solve(
+            np.eye(P) + times * weighted @ X, 1 + times * weighted @ y[..., None]
+        )
+        assert_close(found.mean, exact[..., 0], 2e-5)
