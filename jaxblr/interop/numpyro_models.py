@@ -19,12 +19,14 @@ import numpyro.distributions as dist
 from jaxtyping import Array, ArrayLike, Float
 from numpyro.distributions import constraints
 
-from jaxblr.exact.belief import NIG
+from jaxblr.exact.belief import NIG, Params
 from jaxblr.exact.inputs import check_rows
-from jaxblr.mcmc.densities import Density, Separate, is_distribution
+from jaxblr.mcmc.densities import Density
 from jaxblr.mcmc.errors import StudentTErrors
 from jaxblr.mcmc.joint import Prior, check_prior
+from jaxblr.mcmc.parameters import is_distribution
 from jaxblr.mcmc.priors import IndependentPrior
+from jaxblr.mcmc.separate import Separate
 from jaxblr.numerics.floats import matvec, nonzero
 from jaxblr.numerics.rows import Rows
 
@@ -49,7 +51,7 @@ def nig_model(
     if isinstance(proper, jax.core.Tracer) or not proper:
         sigma2 = numpyro.sample("sigma2", dist.ImproperUniform(constraints.positive, (), ()))
         beta = numpyro.sample("beta", dist.ImproperUniform(constraints.real, (), rows.X.shape[1:]))
-        numpyro.factor("prior", prior.log_prob((beta, sigma2), allow_improper=True))
+        numpyro.factor("prior", prior.log_prob(Params(beta, sigma2), allow_improper=True))
     else:
         sigma2 = numpyro.sample("sigma2", dist.InverseGamma(prior.a, prior.b))
         root = jnp.sqrt(sigma2) * jnp.linalg.cholesky(prior.V)
@@ -123,7 +125,7 @@ def _sample(
             constraints.greater_than(lower) if upper is None else constraints.interval(lower, upper)
         )
     value = numpyro.sample(name, dist.ImproperUniform(support, (), shape))
-    numpyro.factor(f"{name}_prior", density.log_prob(value).sum())
+    numpyro.factor(f"{name}_prior", density.log_prob(jnp.asarray(value)).sum())
     return value
 
 

@@ -92,7 +92,7 @@ def run_chains(
     def block(state: Any, number: Array) -> tuple[Any, Array, Any]:
         if schedule.progress:
             tick(schedule.progress / blocks)
-        return advance(jax.random.fold_in(key, number), state, size)
+        return advance(jax.random.fold_in(key, number) if blocks > 1 else key, state, size)
 
     if not schedule.keep_draws and draws > _SLOTS:
         return _summarise(block, state, blocks, size, draws)
@@ -106,7 +106,7 @@ def run_chains(
 
         state, (values, rates) = lax.scan(keep, state, jnp.arange(blocks, dtype=jnp.int32))
         values = jnp.moveaxis(values, 0, -2).reshape(*values.shape[1:-1], -1)
-        rates = jax.tree.map(lambda x: x.mean(0), rates)
+        rates = jax.tree.map(lambda x: x[-((draws - 1) // size + 1) :].mean(0), rates)
     values = values[..., -draws:]
     offsets = values - values[:, :1, :1]
     mean, std = values[:, 0, 0] + offsets.mean((1, 2)), offsets.std((1, 2), ddof=1)
@@ -117,7 +117,7 @@ def _summarise(
     block: Callable, state: Any, blocks: int, size: int, draws: int
 ) -> tuple[Any, Record]:
     """Keep, for each of a fixed number of stretches of a chain, one draw and two running sums."""
-    stretch = -(-draws // _SLOTS)
+    stretch, kept = -(-draws // _SLOTS), -(-draws // size)
     _, values, rates = jax.tree.map(jnp.zeros_like, jax.eval_shape(block, state, jnp.int32(0)))
     # A stretch that is cut short goes in the last slot, and dropped draws go past the end.
     empty = jnp.zeros((*values.shape[:-1], _SLOTS + 1), values.dtype)
@@ -134,7 +134,7 @@ def _summarise(
             sample.at[..., jnp.where(at % stretch == 0, slot, _SLOTS + 1)].set(values, mode="drop"),
             sums.at[..., slot].add(offsets, mode="drop"),
             squares.at[..., slot].add(offsets**2, mode="drop"),
-            jax.tree.map(lambda x, y: x + y / blocks, all_rates, rates),
+            jax.tree.map(lambda x, y: x + jnp.where(at[-1] < 0, 0, y) / kept, all_rates, rates),
         )
 
     start = state, values[:, :1, :1], empty, empty, empty, rates

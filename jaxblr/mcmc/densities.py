@@ -1,9 +1,7 @@
-"""One interface over NumPyro distributions, plain functions and lists of either."""
+"""One interface over NumPyro distributions and plain functions."""
 
-import copy
 import dataclasses
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,65 +10,18 @@ import numpy as np
 from jax.tree_util import Partial, register_dataclass
 from jaxtyping import Array, ArrayLike
 
-from jaxblr.numerics.batching import Shape, with_rank
-
-Index = tuple[Array, ...]
-
-
-def member(leaf: Array, core: int, index: Index) -> Array:
-    """One data set's part of a leaf whose axes before the last `core` broadcast over the batch."""
-    own = leaf.shape[: max(leaf.ndim - core, 0)]
-    at = index[len(index) - len(own) :]
-    return leaf[tuple(0 if size == 1 else i for size, i in zip(own, at, strict=True))]
+from jaxblr.mcmc.parameters import Index, is_distribution, is_family, map_parameters, member
+from jaxblr.numerics.batching import Shape
 
 
-def is_distribution(source: Any) -> bool:
-    # Whoever holds a distribution has imported NumPyro, and nobody else should pay for it.
-    module = sys.modules.get("numpyro.distributions")
-    return module is not None and isinstance(source, module.Distribution)
+def flat(_: Array) -> float:
+    """The log density that is the same everywhere."""
+    return 0.0
 
 
-def is_family(source: Any, *names: str) -> bool:
-    """Whether `source` is exactly one of these NumPyro classes."""
-    return is_distribution(source) and any(
-        type(source) is getattr(sys.modules["numpyro.distributions"], name) for name in names
-    )
-
-
-def _map_parameters(
-    source: Any, function: Callable[[Array, int, Any], Array], keep: int | None = None
-) -> Any:
-    """Apply `function(parameter, axes after the batch, constraint)` throughout a distribution.
-
-    `keep` is the number of batch axes left afterwards, which NumPyro does not work out itself.
-    """
-    from numpyro.distributions import Distribution
-    from numpyro.distributions.constraints import is_dependent
-
-    def visit(node: Any, inner: int) -> Any:
-        if isinstance(node, list | tuple):
-            return type(node)(visit(item, inner) for item in node)
-        if not isinstance(node, Distribution):
-            return jax.tree.map(lambda leaf: function(leaf, inner, None), node)
-        new = copy.copy(node)
-        for name in node.gather_pytree_data_fields():
-            value, constraint = vars(node).get(name), node.arg_constraints.get(name)
-            if isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
-                own = constraint is not None and not is_dependent(constraint)
-                core = constraint.event_dim if own else 0
-                vars(new)[name] = function(value, inner + core, constraint if own else None)
-            elif isinstance(value, Distribution):
-                more = len(value.batch_shape) - len(node.batch_shape)
-                vars(new)[name] = visit(value, inner + max(more, 0))
-            elif value is not None:
-                nested = any(map(is_distribution, jax.tree.leaves(value, is_distribution)))
-                vars(new)[name] = visit(value, inner + (0 if nested else len(node.event_shape)))
-        batch = node.batch_shape
-        batch = batch if keep is None else batch[max(len(batch) - keep - inner, 0) :]
-        Distribution.__init__(new, batch, node.event_shape, validate_args=False)
-        return new
-
-    return visit(source, 0)
+def scale_invariant(sigma: Array) -> Array:
+    """The log density of p(σ) ∝ 1/σ."""
+    return -jnp.log(sigma)
 
 
 @register_dataclass
@@ -96,7 +47,19 @@ class Density:
 
     @property
     def is_normal(self) -> bool:
+        if isinstance(self.source, Partial):
+            return self.source.func is flat and self.lower is None and self.upper is None
         return is_family(self.source, "Normal", "MultivariateNormal")
+
+    @property
+    def hides_support(self) -> bool:
+        """Whether this is a function that may rule out some values without declaring it."""
+        return isinstance(self.source, Partial) and self.source.func not in (flat, scale_invariant)
+
+    @property
+    def may_have_modes(self) -> bool:
+        """Whether this is a function or a mixture, and so may have several peaks."""
+        return self.hides_support or hasattr(self.source, "mixing_distribution")
 
     def _support(self) -> Any:
         support = self.source.support if is_distribution(self.source) else None
@@ -133,7 +96,7 @@ class Density:
             return jnp.where(constraint(leaf), leaf, jnp.nan)
 
         if is_distribution(self.source):
-            return dataclasses.replace(self, source=_map_parameters(self.source, cast))
+            return dataclasses.replace(self, source=map_parameters(self.source, cast))
         lower, upper = jax.tree.map(cast, (self.lower, self.upper))
         return dataclasses.replace(self, lower=lower, upper=upper)
 
@@ -143,15 +106,15 @@ class Density:
             return self
         if not is_distribution(self.source):
             ends = jax.tree.map(lambda end: member(end, self.core, index), (self.lower, self.upper))
-            return Density(self.source, *ends, core=self.core)
+            return Density(self.source, ends[0], ends[1], self.core)
         keep = self.core - len(self.source.event_shape)
-        source = _map_parameters(
+        source = map_parameters(
             self.source, lambda leaf, core, _: member(leaf, core + keep, index), keep
         )
         return dataclasses.replace(self, source=source)
 
     def log_prob(self, x: Array) -> Array:
-        """The log density, -inf outside the support. Leading axes of `x` broadcast with the batch."""
+        """The log density, -inf outside the support. `x` broadcasts with the batch."""
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             if not is_distribution(self.source):
                 return self._of_function(x)
@@ -176,6 +139,16 @@ class Density:
                 value = jnp.where(outside.any(-1) if self.core else outside, -jnp.inf, value)
         return value
 
+    def allows(self, x: Array) -> Array:
+        """Whether the density is positive at `x`: for each coefficient, where that can be told."""
+        if self.core and not is_distribution(self.source):
+            points = x.reshape(-1, x.shape[-1])
+            terms = jax.vmap(lambda point: jnp.asarray(self.source(point), x.dtype))(points)
+            if terms.shape == points.shape:
+                return (terms > -jnp.inf).reshape(x.shape)
+        positive = self.log_prob(x) > -jnp.inf
+        return jnp.broadcast_to(positive[..., None], x.shape) if self.core else positive
+
     def peak(self, x: Array) -> Array:
         """A guess at where the density is highest, as seen from `x`."""
         source = getattr(self.source, "base_dist", self.source)
@@ -189,65 +162,6 @@ class Density:
         return jnp.where(slope == 0, x, jnp.where(jnp.isfinite(guess), guess, 0))
 
 
-@register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Separate:
-    """A density for each coefficient. Those of one family are stacked, to be compiled once."""
-
-    groups: tuple[Density, ...]
-    columns: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
-    batch_shape: Shape = dataclasses.field(metadata={"static": True})
-    transform = None
-
-    @property
-    def shape(self) -> Shape:
-        return (*self.batch_shape, sum(map(len, self.columns)))
-
-    @property
-    def is_normal(self) -> bool:
-        return all(group.is_normal for group in self.groups)
-
-    def _each(self, function: Callable[[Density, Array], Any], x: Array) -> list[Any]:
-        return [
-            jax.vmap(function, (0, -1))(group, x[..., np.array(columns, np.int32)])
-            for group, columns in zip(self.groups, self.columns, strict=True)
-        ]
-
-    def _in_order(self, parts: list[Array]) -> Array:
-        return jnp.concatenate(parts)[np.argsort(np.concatenate(self.columns)).astype(np.int32)]
-
-    def _map(self, function: Callable[[Density], Density]) -> tuple[Density, ...]:
-        return tuple(
-            jax.vmap(function, axis_size=len(columns))(group)
-            for group, columns in zip(self.groups, self.columns, strict=True)
-        )
-
-    def astype(self, dtype: Any) -> "Separate":
-        return dataclasses.replace(self, groups=self._map(lambda one: one.astype(dtype)))
-
-    def member(self, index: Index) -> "Separate":
-        return Separate(self._map(lambda one: one.member(index)), self.columns, ())
-
-    def bounds(self) -> tuple[Any, Any]:
-        if all(end is None for group in self.groups for end in group.bounds()):
-            return None, None
-
-        def ends(one: Density, _: Array) -> Array:
-            lower, upper = one.bounds()
-            pair = -np.inf if lower is None else lower, np.inf if upper is None else upper
-            return jnp.stack(pair)
-
-        return tuple(self._in_order(self._each(ends, jnp.zeros(self.shape[-1], bool))).T)
-
-    def log_prob(self, x: Array) -> Array:
-        parts = [part.sum(0) for part in self._each(Density.log_prob, x)]
-        rank = max(part.ndim for part in parts)
-        return sum((with_rank(part, rank) for part in parts[1:]), with_rank(parts[0], rank))
-
-    def peak(self, x: Array) -> Array:
-        return self._in_order(self._each(Density.peak, x))
-
-
 def bounded(
     log_density: Callable[[Array], ArrayLike],
     lower: ArrayLike | None = None,
@@ -255,7 +169,7 @@ def bounded(
 ) -> Density:
     """A function as a prior that is zero outside `[lower, upper]`.
 
-    A function may instead return -inf there, but a sampler that knows the bounds mixes far faster.
+    A function may instead return -inf there, and a sampler then searches for the bounds.
 
     >>> float(bounded(lambda b: -b, lower=0.0).log_prob(jnp.array(-1.0)))
     -inf
@@ -264,8 +178,8 @@ def bounded(
         raise TypeError(
             "bounded takes a function; for a distribution use NumPyro's TruncatedDistribution"
         )
-    ends = (np.asarray(end) if isinstance(end, list | tuple) else end for end in (lower, upper))
-    return Density(as_density(log_density, "log_density").source, *ends)
+    lower, upper = (np.asarray(x) if isinstance(x, list | tuple) else x for x in (lower, upper))
+    return Density(as_density(log_density, "log_density").source, lower, upper)
 
 
 def as_density(source: Any, name: str, core: int = 0) -> Density:
@@ -286,20 +200,12 @@ def as_density(source: Any, name: str, core: int = 0) -> Density:
             f"{name} must be a NumPyro distribution or a function that returns a log density, "
             f"not {source!r}"
         )
+    if _is_flat(source):
+        source = flat
     return Density(source if isinstance(source, Partial) else Partial(source), core=core)
 
 
-def separate(sources: Sequence[Any]) -> Separate:
-    """Group a list of scalar priors by family."""
-    densities = [as_density(source, f"beta[{j}]") for j, source in enumerate(sources)]
-    families: dict[Any, list[int]] = {}
-    for j, density in enumerate(densities):
-        leaves, structure = jax.tree.flatten(density)
-        families.setdefault((structure, tuple(map(jnp.shape, leaves))), []).append(j)
-
-    def stack(*leaves: Any) -> Any:
-        return (jnp if any(isinstance(x, jax.Array) for x in leaves) else np).stack(leaves)
-
-    groups = [jax.tree.map(stack, *(densities[j] for j in js)) for js in families.values()]
-    batch = jnp.broadcast_shapes(*(density.batch_shape for density in densities))
-    return Separate(tuple(groups), tuple(map(tuple, families.values())), batch)
+def _is_flat(function: Any) -> bool:
+    """Whether this is a `lambda x: 0.0`. All of them are one prior, and compile once."""
+    code, model = getattr(function, "__code__", None), (lambda x: 0.0).__code__
+    return code is not None and (code.co_code, code.co_consts) == (model.co_code, model.co_consts)

@@ -68,7 +68,7 @@ def split(x: Float[Array, "... chains draws"]) -> Float[Array, "... halves lengt
 class _Cells(NamedTuple):
     """Draws placed in ordered cells: by value, and by distance from the median."""
 
-    index: Int[Array, " total"]
+    of_draw: Int[Array, " total"]
     counts: Float[Array, " cells"]
     folded_order: Int[Array, " cells"]
 
@@ -79,6 +79,8 @@ def _tally(index: Array, weights: ArrayLike, cells: int, dtype: np.dtype) -> Arr
 
 
 def _look_up(table: Array, index: Array) -> Array:
+    # Without the barrier, an entry of the table is computed again for each draw that reads it.
+    table = lax.optimization_barrier(table)
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -91,30 +93,35 @@ def _by_sorting(x: Float[Array, " total"]) -> _Cells:
 
 
 def _by_binning(x: Float[Array, " total"]) -> _Cells:
-    # The bins are finest between the quartiles of a small sample, and reach to infinity.
-    sample = x[len(x) // 64 :: max(len(x) // 31, 1)]
-    rank = jnp.sum((sample[:, None] > sample[None]).astype(x.dtype), 1) / len(sample)
-    low, high = (jnp.max(jnp.where(rank <= q, sample, -jnp.inf)) for q in (0.2, 0.8))
-    centre, width = (low + high) / 2, jnp.maximum(high - low, jnp.finfo(x.dtype).tiny)
+    """Seven quantiles of a small sample cut the line in eight, and each part has as many bins."""
+    sample = x[len(x) // 128 :: max(len(x) // 63, 1)]
+    below = jnp.mean((sample[:, None] > sample[None]).astype(x.dtype), 1)
+    levels = np.array([0.02, 0.1, 0.27, 0.5, 0.73, 0.89, 0.96], x.dtype)
+    knots = jnp.max(jnp.where(below[None] <= levels[:, None], sample[None], -jnp.inf), 1)
+    gaps = jnp.maximum(knots[1:] - knots[:-1], jnp.finfo(x.dtype).tiny)
+    knots, gaps, rates = lax.optimization_barrier((knots, gaps, 1 / gaps))
 
-    def place(t: Array, start: float) -> Array:
-        squashed = jnp.nan_to_num(t / (1 + jnp.abs(t)))
-        return jnp.clip((start + (_BINS - start) * squashed).astype(jnp.int32), 0, _BINS - 1)
+    def squash(t: Array) -> Array:
+        return 1 - 1 / (1 + jnp.maximum(t, 0))
 
-    index = place((x - centre) / width, _BINS / 2)
+    def cell(share: Array) -> Array:
+        return jnp.clip((_BINS * share).astype(jnp.int32), 0, _BINS - 1)
+
+    place = 1 - squash((knots[0] - x) * rates[0]) + squash((x - knots[-1]) * rates[-1])
+    place += sum(jnp.clip((x - knots[k]) * rates[k], 0, 1) for k in range(6))
+    index = cell(place / 8)
     counts = _tally(index, 1, _BINS, x.dtype)
-    squashed = (2 * np.arange(_BINS) + 1) / _BINS - 1
-    middles = (squashed / (1 - np.abs(squashed))).astype(x.dtype)
-    median = jnp.min(jnp.where(_running_sum(counts) >= len(x) / 2, middles, jnp.inf))
-    return _Cells(index, counts, place(jnp.abs(middles - median), 0))
 
-
-def _running_sum(counts: Array) -> Array:
-    return jnp.cumsum(counts)
+    t = (np.arange(_BINS // 8) + 0.5) / (_BINS // 8)
+    along = np.stack([1 - 1 / t, *[t] * 6, t / (1 - t)]).astype(x.dtype)
+    middles = jnp.pad(knots, (1, 0), "edge")[:, None] + jnp.pad(gaps, 1, "edge")[:, None] * along
+    middles = middles.ravel()
+    median = jnp.min(jnp.where(jnp.cumsum(counts) >= len(x) / 2, middles, jnp.inf))
+    return _Cells(index, counts, cell(squash(jnp.abs(middles - median) / gaps[2:4].sum())))
 
 
 def _normal_scores(counts: Array, total: int) -> Array:
-    rank = _running_sum(counts) - (counts - 1) / 2
+    rank = jnp.cumsum(counts) - (counts - 1) / 2
     limit = 1 - 1.25 / (total + 0.25)
     return math.sqrt(2) * lax.erf_inv(
         jnp.clip((2 * rank - total - 1) / (total + 0.25), -limit, limit)
@@ -128,7 +135,7 @@ def _diagnose(x: Float[Array, "halves length"], rank: Callable[[Array], _Cells])
     folded_counts = _tally(folded_order, counts, len(counts), x.dtype)
     folded = _look_up(_look_up(_normal_scores(folded_counts, total), folded_order), index)
     bulk = _look_up(_normal_scores(counts, total), index)
-    below = _running_sum(counts) - counts
+    below = jnp.cumsum(counts) - counts
     tails = [index < jnp.sum(below <= q * (total - 1), dtype=jnp.int32) for q in (0.05, 0.95)]
     series = jnp.stack([bulk, x - x[0, 0], *(tail.astype(x.dtype) for tail in tails)])
     sizes, pooled, within = _sizes(series)

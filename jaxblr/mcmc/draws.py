@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxblr.exact.belief import Params
+from jaxblr.exact.sampling import sample_predictive
+from jaxblr.mcmc.errors import Mixture
 from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.local import Tuning
 
@@ -48,6 +51,8 @@ class Draws(NamedTuple):
     divergence_rate: Float[Array, "*batch chains"]
     status: Int[Array, "*batch"]
     state: ChainState
+    errors: Mixture | None = None
+    """The law of the unknown row precisions, if there are any."""
 
     @property
     def params(self) -> Params:
@@ -56,3 +61,26 @@ class Draws(NamedTuple):
             raise ValueError("this run kept no draws: call run_mcmc with keep_draws=True")
         sigma2 = jnp.reshape(self.sigma2, (*self.status.shape, -1))
         return Params(jnp.reshape(self.beta, (*sigma2.shape, -1)), sigma2)
+
+    def sample_predictive(
+        self,
+        key: PRNGKeyArray,
+        X: Float[ArrayLike, "... m p"],
+        *,
+        precision: ArrayLike | None = None,
+    ) -> Float[Array, "... chains draws m"]:
+        """A new response at each row of X for each draw, with the errors of the model that ran."""
+        beta, sigma2 = self.params
+        if self.errors is None:
+            y = sample_predictive(key, Params(beta, sigma2), X, precision=precision)
+        else:
+            first, second = jax.random.split(key)
+            noise = sample_predictive(first, Params(0 * beta, sigma2), X, precision=precision)
+            (*batch, draws, m), errors = noise.shape, self.errors
+            if self.df is not None:
+                df = jnp.broadcast_to(self.df.reshape(sigma2.shape), (*batch, draws))
+                errors = errors._replace(df=jnp.moveaxis(df, -1, 0))  # type: ignore[call-arg]
+            tau = jnp.moveaxis(errors.sample(second, (m, draws, *batch)), (0, 1), (-1, -2))
+            mean = sample_predictive(first, Params(beta, 0 * sigma2), X)
+            y = jnp.broadcast_to(mean, noise.shape) + noise / jnp.sqrt(tau)
+        return y.reshape(*y.shape[:-2], *self.sigma2.shape[-2:], y.shape[-1])

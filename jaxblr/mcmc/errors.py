@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxblr.mcmc.densities import Density, as_density, is_distribution, is_family
+from jaxblr.mcmc.densities import Density, as_density
+from jaxblr.mcmc.parameters import is_distribution, is_family
 from jaxblr.mcmc.walls import log_bounds, walls
 from jaxblr.numerics import student_t
-from jaxblr.numerics.batching import aligned
+from jaxblr.numerics.batching import Shape, aligned, with_rank
+from jaxblr.numerics.gamma import standard_gamma
+from jaxblr.numerics.special import LOG_2PI
 
 # The table covers log(r² τ) from a residual of 1e-4 standard deviations to one of 3e6.
 _FIRST, _STEP, _KNOTS = -18.0, 0.0625, 769
@@ -54,7 +57,7 @@ def positive(value: Any, name: str) -> Any:
 
 
 class GammaMixture(NamedTuple):
-    """Errors under Gamma precisions of mean `mean`: a Student-t. `df` is None while it is learned."""
+    """Errors under Gamma precisions, which are Student-t. `df` is None while it is learned."""
 
     df: Float[Array, "*batch"] | None
     mean: Float[Array, "*batch"]
@@ -65,6 +68,12 @@ class GammaMixture(NamedTuple):
         df, mean = aligned(self.df, self.mean)
         return student_t.log_density(jnp.zeros_like(df), df) + jnp.log(mean) / 2
 
+    def sample(self, key: PRNGKeyArray, shape: Shape) -> Array:
+        """Precisions of a `shape` that ends with the batch's."""
+        assert self.df is not None
+        half, mean = (with_rank(x, len(shape)) for x in (self.df / 2, self.mean))
+        return standard_gamma(key, half, shape) * mean / half
+
     def log_shape(self, squares: Float[Array, "n *batch"]) -> Float[Array, "n *batch"]:
         """log f(r) - log f(0), given r²."""
         assert self.df is not None
@@ -73,12 +82,19 @@ class GammaMixture(NamedTuple):
 
 
 class TabulatedMixture(NamedTuple):
-    """Errors under any prior on the precisions: a cubic spline of log f in log r², by quadrature."""
+    """Errors under any prior on the precisions: a spline of log f in log r², by quadrature."""
 
     values: Float[Array, "*batch knots"]
     slopes: Float[Array, "*batch knots"]
     peak: Float[Array, "*batch"]
     typical: Float[Array, "*batch"]
+    log_nodes: Float[Array, "*batch nodes"]
+    cumulative: Float[Array, "*batch nodes"]
+
+    def sample(self, key: PRNGKeyArray, shape: Shape) -> Array:
+        uniform = jax.random.uniform(key, shape, self.peak.dtype)
+        tables = (with_rank(x, len(shape) + 1) for x in (self.cumulative, self.log_nodes))
+        return jnp.exp(jnp.vectorize(jnp.interp, signature="(),(k),(k)->()")(uniform, *tables))
 
     def log_peak(self) -> Float[Array, "*batch"]:
         return self.peak
@@ -135,7 +151,9 @@ def _tabulate(prior: Density, dtype: Any) -> TabulatedMixture:
     step = 2 * jnp.arcsinh(40 / width) / _NODES
     x = step * (jnp.arange(_NODES, dtype=dtype) - (_NODES - 1) / 2)
     log_tau, log_weight = weigh(centre + width * jnp.sinh(x))
-    log_weight += jnp.log(width * step * jnp.cosh(x)) + (log_tau - math.log(2 * math.pi)) / 2
+    log_weight += jnp.log(width * step * jnp.cosh(x))
+    share = jax.nn.softmax(log_weight)
+    log_weight += (log_tau - LOG_2PI) / 2
 
     log_typical = jax.lax.stop_gradient(inside.forward(centre)[0])
     knots = jnp.exp(_FIRST + _STEP * jnp.arange(_KNOTS, dtype=dtype))[:, None]
@@ -143,7 +161,8 @@ def _tabulate(prior: Density, dtype: Any) -> TabulatedMixture:
     terms = log_weight[None] - (knots - knots[:1]) * tau / 2
     values = jax.nn.logsumexp(terms, -1)
     slopes = -_STEP / 2 * knots[:, 0] * jnp.sum(jax.nn.softmax(terms, -1) * tau, -1)
-    return TabulatedMixture(values - values[0], slopes, values[0], jnp.exp(log_typical))
+    prior_cdf = log_tau, jnp.cumsum(share) - share / 2
+    return TabulatedMixture(values - values[0], slopes, values[0], jnp.exp(log_typical), *prior_cdf)
 
 
 def expected_precision(errors: Mixture, squares: Array) -> Array:

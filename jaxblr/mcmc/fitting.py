@@ -56,12 +56,12 @@ def _product(a: Array, b: Array) -> Array:
 def _smoothed_derivatives(target: LogDensity, frame: Frame) -> tuple[Array, ...]:
     """The mean gradient and curvature over the frame, and their rates of change with 1/σ².
 
-    Regressing gradients on points gives a curvature even for a prior with a kink, such as Laplace's.
+    Regressing gradients on points gives a curvature even for a prior with a kink.
     """
     probes = _probes(len(frame.share)).astype(target.dtype)
     m = probes.shape[1]
     nudges = np.array([-_NUDGE, _NUDGE] if frame.has_sigma else [0], target.dtype)
-    to_log_sigma = np.repeat(nudges, m)
+    to_log_sigma = jnp.asarray(np.repeat(nudges, m))
     gradients = jax.grad(lambda along: target.at(frame.assemble(along, to_log_sigma)).sum())(
         np.tile(probes, len(nudges))
     )
@@ -86,7 +86,7 @@ def _newton(target: LogDensity, frame: Frame, power: Array) -> tuple[Frame, Arra
 
     # The smoothed optimum is not the peak, so the longest step that is nearly the best is taken.
     lengths = np.append(0.5 ** np.arange(15), 0).astype(target.dtype)
-    offsets = frame.assemble(step[:, None] * lengths[None], np.zeros_like(lengths))
+    offsets = frame.assemble(step[:, None] * lengths[None], jnp.zeros_like(lengths))
     values = _or_impossible(target.at(offsets))
     good = (values >= values.max() - 1 - len(step) / 4) & (values > -jnp.inf)
     chosen = jnp.argmax(good | (lengths == 0))
@@ -113,7 +113,7 @@ def _or_impossible(values: Array) -> Array:
 
 
 def _marginal(target: LogDensity, frame: Frame, old: Array) -> tuple[Frame, Array, Array]:
-    """Refit log σ to its marginal on a grid. Also gives the size of the change, and the log mass."""
+    """Refit log σ to its marginal on a grid. Also gives the change's size and the log mass."""
     since = (frame.origin - old)[:, None]
     if not frame.has_sigma:
         return frame, jnp.zeros_like(frame.shift), _or_impossible(target.at(since))[0]
@@ -183,9 +183,7 @@ def fit_frame(target: LogDensity) -> Fitted:
         found = _refine(target, search.start)
         better = (search.attempts == 0) | (found.log_mass > search.best.log_mass)
         best, other = select(better, (found, search.best), (search.best, found))
-        report = scout(
-            target.around(best.frame.origin), best.frame, other.frame.origin, first.origin
-        )
+        report = scout(target.around(best.frame.origin), best.frame, other.frame.origin, first)
         matters = report.misses_other & (other.log_mass > search.rival_mass)
         rival = select(matters, (other.frame.origin, other.log_mass), search[2:4])
         # The new fit starts narrow, so as not to smooth a spike away.
@@ -221,7 +219,7 @@ def _judge(target: LogDensity, mode: Mode) -> Int[Array, ""]:
         unbounded = ~((nonzero(norms) * reach).max() < 1e14)
     coarse = (spread < eps * jnp.abs(point.beta[: len(spread), 0])).any()
     coarse |= jnp.abs(log_priors[0]) * eps > 0.25
-    deficient = guess(squares).deficient
+    deficient = guess(squares).deficient | (squares.count <= len(squares.target) + 1)
     return first_failure(
         (target.status != 0, target.status),
         (~jnp.isfinite(log_priors[1]) & ~jnp.isfinite(mode.log_mass), Status.BAD_PRIOR),

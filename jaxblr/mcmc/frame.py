@@ -8,6 +8,7 @@ are fitted. Every kernel works on the normals, where the posterior is close to a
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxblr.numerics.floats import einsum
@@ -36,7 +37,11 @@ class Frame(NamedTuple):
 
     def conditional(self, to_log_sigma: Float[Array, " m"]) -> tuple[Array, Array]:
         """The means and precisions along the basis, given offsets of log σ."""
-        ratio, share = jnp.exp(-2 * to_log_sigma)[None], self.share[:, None]
+        # The barrier keeps the exponential out of the loop over the coordinates.
+        ratio, share = (
+            lax.optimization_barrier(jnp.exp(-2 * to_log_sigma))[None],
+            self.share[:, None],
+        )
         precision = (1 - share) + share * ratio
         return self.drift[:, None] * (ratio - 1) / precision, precision
 

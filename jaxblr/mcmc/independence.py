@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -14,6 +15,7 @@ from jaxblr.mcmc.fitting import fit_frame
 from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.metropolis import decide
 from jaxblr.mcmc.target import LogDensity, over_batch
+from jaxblr.numerics.batching import with_rank
 
 # This share of the proposals is overdispersed, so that a tail which the frame lacks is visited.
 _DEFENCE = 0.04
@@ -24,39 +26,45 @@ def dispersion(size: int) -> float:
     return 1 + 2 / math.sqrt(size)
 
 
-def _draw(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> tuple[Array, Array, Array]:
-    """Normals of `shape`, a factor for each column of them, and a unit exponential for each."""
-    low = jnp.nextafter(jnp.array(-1, dtype), jnp.array(0, dtype))
+def _draw(
+    key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any, unsure: int
+) -> tuple[Array, Array, Array]:
+    """Normals of `shape`, the factors that widen some, and a unit exponential for each column."""
+    low = float(np.nextafter(np.array(-1, dtype), np.array(0, dtype)))
     uniform = jax.random.uniform(key, (shape[0] + 2, *shape[1:]), dtype, low, 1)
-    factor = jnp.where(jnp.abs(uniform[-1]) < _DEFENCE, dispersion(shape[0]), 1).astype(dtype)
+    rows = with_rank(jnp.arange(shape[0]) >= shape[0] - unsure, len(shape)).T
+    wide = rows & (jnp.abs(uniform[-1:]) < _DEFENCE)
+    factor = jnp.where(wide, np.array(dispersion(max(unsure, 1)), dtype), 1)
     return math.sqrt(2) * lax.erf_inv(uniform[:-2]), factor, -jnp.log((1 + uniform[-2]) / 2)
 
 
-def log_proposal(z: Float[Array, "size m"]) -> Float[Array, " m"]:
-    """The log density of the proposed normals, up to a constant."""
-    half, wide = jnp.sum(z**2, 0) / 2, dispersion(len(z))
-    odds = math.log(_DEFENCE / (1 - _DEFENCE)) - len(z) * math.log(wide)
-    return jnp.logaddexp(-half, odds - half / wide**2)
+def log_proposal(z: Float[Array, "size m"], unsure: int) -> Float[Array, " m"]:
+    """The log density, up to a constant, of normals whose last `unsure` are sometimes widened."""
+    sure, half = (jnp.sum(part**2, 0) / 2 for part in jnp.split(z, [len(z) - unsure]))
+    wide = dispersion(max(unsure, 1))
+    odds = math.log(_DEFENCE / (1 - _DEFENCE)) - unsure * math.log(wide)
+    return jnp.logaddexp(-half, odds - half / wide**2) - sure
 
 
-def independence(evaluate: Callable[[Array], tuple[Array, Array]], thin: int) -> Advance:
+def independence(
+    evaluate: Callable[[Array], tuple[Array, Array]], thin: int, unsure: int
+) -> Advance:
     """Advance chains whose state is normals of shape `(size, chains)`.
 
     `evaluate` gives the log density of columns of normals, and the quantities to keep. All the
-    proposals of a block are weighed at once; only the choice among them is serial.
+    proposals of a block are weighed at once; only the choice among them is serial. The last
+    `unsure` normals are those for which the frame is not known to be exact.
     """
 
     def advance(key: PRNGKeyArray, state: Array, draws: int) -> tuple[Array, Array, Array]:
         (size, chains), steps = state.shape, draws * thin
-        z, factor, slack = _draw(key, (size, chains, steps + 1), state.dtype)
+        z, factor, slack = _draw(key, (size, chains, steps + 1), state.dtype, unsure)
         numbers = jnp.arange(steps + 1, dtype=jnp.int32)
         # The first column of each chain is where it stands. NaN there asks for a dispersed start.
         start = jnp.where(jnp.isnan(state), dispersion(size) * z[..., 0], state)
-        z = jnp.where(numbers[None, None] == 0, start[..., None], z * factor[None]).reshape(
-            size, -1
-        )
+        z = lax.optimization_barrier(z * factor).at[..., 0].set(start).reshape(size, -1)
         values, quantities = evaluate(z)
-        weights = (values - log_proposal(z)).reshape(chains, -1).T
+        weights = (values - log_proposal(z, unsure)).reshape(chains, -1).T
 
         def choose(held: tuple[Array, Array], new: tuple[Array, ...]) -> tuple[tuple, Array]:
             accepted = decide(held[0], new[0], new[2]).is_accepted
@@ -86,12 +94,12 @@ class IndependenceProposal(NamedTuple):
 
     def sample(self, key: PRNGKeyArray, position: Array) -> Float[Array, " size"]:
         origin = self.frame.origin
-        z, factor, _ = _draw(key, (len(origin), 1), origin.dtype)
-        return origin + self.frame.forward(z * factor[None])[0][:, 0]
+        z, factor, _ = _draw(key, (len(origin), 1), origin.dtype, len(origin))
+        return origin + self.frame.forward(z * factor)[0][:, 0]
 
     def log_prob(self, proposed: Float[Array, " size"], position: Array) -> Float[Array, ""]:
         z = self.frame.backward((proposed - self.frame.origin)[:, None])
-        return (log_proposal(z) - self.frame.forward(z)[1])[0]
+        return (log_proposal(z, len(z)) - self.frame.forward(z)[1])[0]
 
 
 @jax.jit

@@ -6,10 +6,13 @@ better than 0.1. Its change across the posterior is of the order of one, and kee
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxblr.mcmc.errors import Mixture, expected_precision
+from jaxblr.numerics.batching import Window, chunk_elements, map_windows
 from jaxblr.numerics.floats import einsum, matvec
 
 
@@ -77,10 +80,23 @@ class Robust(NamedTuple):
         return (at.residuals[:, None] - moved) ** 2 * jnp.exp(-2 * to_log_sigma)[None]
 
     def change(self, at: Anchor, to_beta: Array, to_log_sigma: Array, df: Array | None) -> Array:
-        old, new = self._errors(at.df), self._errors(df)
-        shapes = new.log_shape(self._squares(at, to_beta, to_log_sigma))
-        rows = jnp.sum(shapes - old.log_shape(at.residuals**2)[:, None], 0)
-        return rows + self.count * (new.log_peak() - old.log_peak() - to_log_sigma)
+        def of_columns(to_beta: Array, to_log_sigma: Array, df: Array | None) -> Array:
+            old, new = self._errors(at.df), self._errors(df)
+            shapes = new.log_shape(self._squares(at, to_beta, to_log_sigma))
+            rows = jnp.sum(shapes - old.log_shape(at.residuals**2)[:, None], 0)
+            return rows + self.count * (new.log_peak() - old.log_peak() - to_log_sigma)
+
+        def of_window(window: Window) -> Array:
+            some = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, *window, -1), columns)
+            return jax.checkpoint(of_columns)(*some)
+
+        # Many rows take the columns a few at a time, and so does the gradient.
+        columns, limit = (
+            (to_beta, to_log_sigma, df),
+            max(4 * chunk_elements() // max(len(self.y), 1), 8),
+        )
+        m = len(to_log_sigma)
+        return of_columns(*columns) if m <= limit else map_windows(of_window, m, limit)
 
     def precisions(self, at: Anchor, beta: Array, log_sigma: Array, df: Array | None) -> Array:
         """E[τᵢ] for each row, given each of m values of the parameters."""

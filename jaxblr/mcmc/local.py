@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxblr.mcmc.chains import Advance, stepwise
 from jaxblr.mcmc.metropolis import MetropolisState, decide, metropolis_init, normals_and_slack
@@ -19,7 +19,6 @@ from jaxblr.numerics.batching import aligned, select
 from jaxblr.numerics.floats import diagonal, einsum
 from jaxblr.numerics.solve import solve_rows
 
-_WINDOWS = 6
 _MAX_LEAPS = 64
 
 
@@ -100,64 +99,57 @@ class Kernel(NamedTuple):
         )
         return end, jnp.sum(normals[1:] ** 2 - kick(momentum, end, -step / 2) ** 2, 0) / 2
 
-    def advance(self, tuning: Tuning, like: Array, thin: ArrayLike) -> Advance:
-        """Advance `Walkers` under a fixed tuning, keeping their positions."""
-        return stepwise(
-            lambda noise, walkers: self.step(noise, walkers, tuning),
-            lambda walkers: walkers.position,
-            thin,
-            _randomness(like),
-        )
+
+class Adapting(NamedTuple):
+    """Chains, their tuning, and how many blocks of draws they have made."""
+
+    walkers: Walkers
+    tuning: Tuning
+    blocks: Int[Array, ""]
 
 
-def _randomness(like: Array) -> Callable[[PRNGKeyArray, int], tuple[Array, Array]]:
-    def draw(key: PRNGKeyArray, steps: int) -> tuple[Array, Array]:
-        normals, slack = normals_and_slack(key, (len(like) + 1, steps, like.shape[1]), like.dtype)
-        return normals.swapaxes(0, 1), slack
+def local_moves(kernel: Kernel, warmup: int, thin: ArrayLike) -> Advance:
+    """Advance a `Adapting`, keeping positions. The blocks within the first `warmup` draws tune it.
 
-    return draw
-
-
-def warm_up(
-    key: PRNGKeyArray,
-    kernel: Kernel,
-    walkers: Walkers,
-    tuning: Tuning,
-    draws: int,
-    thin: ArrayLike = 1,
-) -> tuple[Walkers, Tuning]:
-    """Tune the step throughout six windows, and the covariance after each but the last.
-
-    Both learn only from states that were accepted and from the rate at which that happened.
+    The step adapts throughout them, and the covariance after each but the last. Both learn only
+    from states that were accepted and from the rate at which that happened.
     """
-    goal, size = 0.85 if kernel.hamiltonian else 0.27, len(walkers.position)
+    goal = 0.85 if kernel.hamiltonian else 0.27
 
-    def adapt(noise: Any, state: tuple[Walkers, Tuning, Array]) -> tuple[tuple, None]:
-        walkers, tuning, count = state
-        walkers, rates = kernel.step(noise, walkers, tuning)
-        gain = 2 * (count + 3) ** -0.75
-        step = tuning.step * jnp.exp(gain * (rates.acceptance.mean() - goal))
-        return (walkers, tuning._replace(step=step), count + 1), None
-
-    def observe(state: tuple[Walkers, Tuning, Array]) -> Array:
+    def observe(state: tuple[Walkers, Array, Array]) -> Array:
         return jnp.stack([x for x in (state[0].position, state[0].gradient) if x is not None])
 
-    advance = stepwise(adapt, observe, thin, _randomness(walkers.position))
+    def advance(key: PRNGKeyArray, state: Adapting, draws: int) -> tuple[Adapting, Array, Rates]:
+        (walkers, tuning, number), windows = state, warmup // draws
+        (size, chains), dtype = walkers.position.shape, walkers.position.dtype
 
-    def window(number: Array, carry: tuple[Walkers, Tuning]) -> tuple[Walkers, Tuning]:
-        state = (*carry, jnp.zeros_like(tuning.step))
-        (walkers, found, _), seen, _ = advance(
-            jax.random.fold_in(key, number), state, -(-draws // _WINDOWS)
+        def randomness(key: PRNGKeyArray, steps: int) -> tuple[Array, Array]:
+            normals, slack = normals_and_slack(key, (size + 1, steps, chains), dtype)
+            return normals.swapaxes(0, 1), slack
+
+        def move(noise: Any, state: tuple[Walkers, Array, Array]) -> tuple[tuple, Rates]:
+            walkers, step, count = state
+            walkers, rates = kernel.step(noise, walkers, tuning._replace(step=step))
+            tuned = step * jnp.exp(2 * (count + 3) ** -0.75 * (rates.acceptance.mean() - goal))
+            return (walkers, jnp.where(number < windows, tuned, step), count + 1), rates
+
+        start = walkers, tuning.step, jnp.zeros((), dtype)
+        (walkers, step, _), seen, rates = stepwise(move, observe, thin, randomness)(
+            key, start, draws
         )
-        refitted = _refit(found, *seen)
-        if not kernel.hamiltonian:
-            refitted = refitted._replace(step=kernel.first_tuning(size, found.step.dtype).step)
-        usable = (number < _WINDOWS - 1) & jnp.isfinite(refitted.factor).all()
-        return walkers, select(usable, refitted, found)
+        tuning = tuning._replace(step=step)
 
-    if draws == 0:
-        return walkers, tuning
-    return lax.fori_loop(jnp.int32(0), jnp.int32(_WINDOWS), window, (walkers, tuning))
+        def refit() -> Tuning:
+            new = _refit(tuning, *seen)
+            if not kernel.hamiltonian:
+                new = new._replace(step=kernel.first_tuning(size, dtype).step)
+            return select(jnp.isfinite(new.factor).all(), new, tuning)
+
+        if windows > 1:
+            tuning = lax.cond(number < windows - 1, refit, lambda: tuning)
+        return Adapting(walkers, tuning, number + 1), seen[0], rates
+
+    return advance
 
 
 def _covariance(columns: Float[Array, "size m"], worth: float) -> Float[Array, "size size"]:
@@ -206,22 +198,21 @@ def adapt_random_walk(
     The scale is tuned to accept about a quarter of the steps, and the covariance to that of the
     chain. By default it takes 3,000 steps for each dimension.
 
-    >>> state, factor = adapt_random_walk(jax.random.key(0), jnp.zeros(1), lambda x: -50 * x[0] ** 2)
+    >>> _, factor = adapt_random_walk(jax.random.key(0), jnp.zeros(1), lambda x: -50 * x[0] ** 2)
     >>> bool(0.2 < factor[0, 0] < 0.8)
     True
     """
     flat, unravel = ravel_pytree(metropolis_init(position, logdensity_fn).position)
     kernel = Kernel(lambda x: jnp.asarray(logdensity_fn(unravel(x[:, 0])), flat.dtype)[None], False)
-    walkers, tuning = kernel.at(flat[:, None]), kernel.first_tuning(len(flat), flat.dtype)
     steps, thin = 3000 * len(flat) if num_steps is None else num_steps, len(flat)
-    if steps < 24 * thin:
-        raise ValueError(f"num_steps must be at least {24 * thin} here, not {steps}")
-    # The first round finds the scale, however far from 1 it is, and the second the shape.
-    walkers, tuning = lax.scan(
-        lambda carry, key: (warm_up(key, kernel, *carry, steps // (2 * thin), thin), None),
-        (walkers, tuning),
-        jax.random.split(key),
-    )[0]
-    return metropolis_init(
-        unravel(walkers.position[:, 0]), logdensity_fn
-    ), tuning.step * tuning.factor
+    if steps < 48 * thin:
+        raise ValueError(f"num_steps must be at least {48 * thin} here, not {steps}")
+    draws = steps // (12 * thin)
+    advance = local_moves(kernel, 12 * draws, thin)
+    start = Adapting(kernel.at(flat[:, None]), kernel.first_tuning(thin, flat.dtype), jnp.int32(0))
+    keys = jax.random.split(key, 12)
+    walkers, tuning, _ = lax.scan(lambda at, key: (advance(key, at, draws)[0], None), start, keys)[
+        0
+    ]
+    state = metropolis_init(unravel(walkers.position[:, 0]), logdensity_fn)
+    return state, tuning.step * tuning.factor

@@ -89,13 +89,9 @@ def _climb(target: LogDensity, max_steps: int) -> PosteriorMode:
     gain = least - jax.vmap(loss)(z[None] + 0.05 * moves).min()
     offsets = frame.forward(z[:, None])[0]
     found = (idle >= 8) & (gain < _TOLERANCE)
-    found &= (
-        target.prior.knows_sigma
-        | (jnp.abs(offsets[-1, 0]) < 5)
-        | ~jnp.array(target.sigma_walls.is_open)
-    )
-    code = first_failure((code != 0, code), (~found, Status.NOT_CONVERGED))
     point = target.point(frame.origin[:, None] + offsets)
+    found &= jnp.abs(point.log_sigma[0] - target.anchor.log_sigma) < 5
+    code = first_failure((code != 0, code), (~found, Status.NOT_CONVERGED))
     values = point.beta, target.variance(point), point.df
     beta, sigma2, df = jax.tree.map(lambda x: jnp.where(code == 0, x[..., 0], jnp.nan), values)
     return PosteriorMode(beta, sigma2, df, code)

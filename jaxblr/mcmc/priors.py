@@ -9,27 +9,11 @@ import jax.numpy as jnp
 from jax.tree_util import register_dataclass
 from jaxtyping import Array
 
-from jaxblr.mcmc.densities import (
-    Density,
-    Index,
-    Separate,
-    as_density,
-    is_distribution,
-    member,
-    separate,
-)
+from jaxblr.mcmc.densities import Density, as_density, flat, scale_invariant
 from jaxblr.mcmc.errors import StudentTErrors, positive
+from jaxblr.mcmc.parameters import Index, is_distribution, member
+from jaxblr.mcmc.separate import Separate, separate
 from jaxblr.numerics.batching import Shape
-
-
-def flat(_: Array) -> float:
-    """The log density that is the same everywhere."""
-    return 0.0
-
-
-def scale_invariant(sigma: Array) -> Array:
-    """The log density of p(σ) ∝ 1/σ."""
-    return -jnp.log(sigma)
 
 
 def _is_part(node: Any) -> bool:
@@ -66,7 +50,7 @@ class IndependentPrior:
 
     def check_columns(self, p: int) -> None:
         shape = self.beta.shape
-        joint = isinstance(self.beta, Separate) or getattr(self.beta.source, "event_shape", ())
+        joint = isinstance(self.beta, Separate) or bool(getattr(self.beta.source, "event_shape", 0))
         if shape and shape[-1] != p and (joint or shape[-1] != 1):
             raise ValueError(
                 f"the prior of beta has shape {shape}, but X has {p} columns. Its last axis is "

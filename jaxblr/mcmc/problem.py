@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, Int
 
@@ -14,13 +15,16 @@ from jaxblr.exact.inputs import check_rows, compiled
 from jaxblr.exact.posterior import update
 from jaxblr.exact.statistics import compress
 from jaxblr.exact.status import Status
-from jaxblr.mcmc.densities import Index, member
+from jaxblr.mcmc.densities import Density
 from jaxblr.mcmc.errors import mixture
 from jaxblr.mcmc.joint import Prior, check_prior
 from jaxblr.mcmc.likelihood import Gaussian, Robust
-from jaxblr.mcmc.priors import IndependentPrior, flat, independent, scale_invariant
+from jaxblr.mcmc.parameters import Index, member
+from jaxblr.mcmc.priors import IndependentPrior, independent
+from jaxblr.mcmc.separate import Separate
+from jaxblr.mcmc.support import Allows, explore
 from jaxblr.mcmc.target import LogDensity, over_batch
-from jaxblr.mcmc.walls import log_bounds, walls
+from jaxblr.mcmc.walls import Walls, log_bounds, walls
 from jaxblr.numerics.batching import Shape
 from jaxblr.numerics.floats import diagonal, matvec, nonzero
 from jaxblr.numerics.rows import Rows
@@ -118,21 +122,47 @@ def guess(squares: Gaussian) -> Guess:
     return Guess(beta, jnp.log(nonzero(variance)) / 2, basis, inverse, deficient)
 
 
+def _place(
+    density: Density | Separate, allows: Allows, bounds: Any, near: Array, scale: Array
+) -> tuple[Array, Walls]:
+    """A start for a block of parameters of about this scale, and the walls of its support."""
+    near = walls(bounds, scale).nearest(near)
+    if not density.hides_support:
+        return near, walls(bounds, scale / 4)
+    near, bounds = lax.stop_gradient(explore(allows, bounds, near, scale))
+    return near, walls(bounds, scale / 4)
+
+
+def _place_log(density: Density, power: int, near: Array, scale: Array) -> tuple[Array, Walls]:
+    """The same for log x, where the density is of x^`power`."""
+    bounds = log_bounds(density.bounds(), power)
+
+    def allows(u: Array) -> Array:
+        # Where the exponential would overflow, there is no bound that matters.
+        return density.allows(jnp.exp(jnp.clip(power * u, -40, 40)))
+
+    found = _place(density, allows, bounds, near[None], scale[None])
+    return jax.tree.map(lambda part: part[0], found)
+
+
 def _start(
     prior: IndependentPrior, squares: Gaussian, robust: Robust | None, code: Array
 ) -> LogDensity:
-    rough = guess(jax.lax.stop_gradient(squares))
-    log_sigma, one = rough.log_sigma, jnp.ones_like(rough.log_sigma)
+    rough = guess(lax.stop_gradient(squares))
+    one = jnp.ones_like(rough.log_sigma)
+    sigma_walls = df_walls = Walls(None, None, one)
     if prior.knows_sigma:
-        log_sigma, sigma_bounds = jnp.log(prior.noise) / prior.power, (None, None)
+        log_sigma = lax.stop_gradient(jnp.log(prior.noise) / prior.power)
     else:
-        sigma_bounds = log_bounds(prior.noise.bounds(), prior.power)
-    sigma_walls = walls(sigma_bounds, jax.lax.rsqrt(8 * squares.count + 8))
-    log_sigma = sigma_walls.nearest(log_sigma)
-    df_walls = walls((None, None) if prior.df is None else log_bounds(prior.df.bounds()), one / 4)
+        scale = lax.rsqrt(lax.stop_gradient(squares.count) / 2 + 1)
+        log_sigma, sigma_walls = _place_log(prior.noise, prior.power, rough.log_sigma, scale)
+    log_df = math.log(6) * one
+    if prior.df is not None:
+        log_df, df_walls = _place_log(prior.df, 1, log_df, one)
     spread = jnp.exp(log_sigma) * jnp.linalg.norm(rough.basis, axis=1)
-    beta_walls = walls(prior.beta.bounds(), spread / 4)
-    beta = beta_walls.nearest(rough.beta)
+    beta, beta_walls = _place(
+        prior.beta, prior.beta.allows, prior.beta.bounds(), rough.beta, spread
+    )
     if prior.beta.transform is not None:
         beta = jnp.zeros(prior.beta.transform.inverse_shape(beta.shape), beta.dtype)
 
@@ -140,40 +170,12 @@ def _start(
     for leaf in jax.tree.leaves(prior, lambda node: isinstance(node, Partial)):
         invalid |= False if isinstance(leaf, Partial) else jnp.isnan(leaf).any()
     code = first_failure((invalid, Status.BAD_PRIOR), (code != 0, code))
-    target = LogDensity(prior, squares, robust, beta_walls, df_walls, sigma_walls, None, None, code)  # type: ignore[arg-type]
-    origin = jax.lax.stop_gradient(
-        target.join(beta, df_walls.nearest(math.log(6) * one), log_sigma)
+    blank: Any = None
+    target = LogDensity(
+        prior, squares, robust, beta_walls, df_walls, sigma_walls, blank, blank, code
     )
-    target = dataclasses.replace(target, initial_position=origin)
-    functions = jax.tree.leaves(prior, lambda node: isinstance(node, Partial))
-    if any(isinstance(f, Partial) and f.func not in (flat, scale_invariant) for f in functions):
-        origin = jax.lax.stop_gradient(_inside_support(target, spread[: len(beta)]))
-    return target.around(origin)
-
-
-def _inside_support(target: LogDensity, spread: Array) -> Array:
-    """A position that a function does not rule out, found one block of parameters at a time."""
-    position, prior, d = target.initial_position, target.prior, target.beta_size
-
-    def first_finite(candidates: Array, values: Array) -> Array:
-        return candidates[jnp.argmax(jnp.isfinite(values))]
-
-    beta, one = position[:d], jnp.ones_like(spread)
-    if prior.beta.transform is None:
-        others = [jnp.maximum(beta, spread), jnp.minimum(beta, -spread), 0 * one]
-        betas = jnp.stack([beta, *others, *(k * one for k in (1e-3, -1e-3, 0.5, -0.5, 5.0, -5.0))])
-        values = prior.beta.log_prob(jax.vmap(target.beta_walls.forward)(betas)[0])
-        beta = first_finite(betas, values)
-    steps = jnp.arange(96, dtype=position.dtype)
-    steps = (steps / 24) ** 2 * (1 - 2 * (steps % 2))
-    log_df, log_sigma = position[min(d, len(position) - 1)], position[-1]
-    if prior.df is not None:
-        values = prior.df.log_prob(jnp.exp(target.df_walls.forward(log_df + steps)[0]))
-        log_df = first_finite(log_df + steps, values)
-    if not prior.knows_sigma:
-        values = prior.log_prob_of_log_sigma(target.sigma_walls.forward(log_sigma + steps)[0])
-        log_sigma = first_finite(log_sigma + steps, values)
-    return target.join(beta, log_df, log_sigma)
+    origin = lax.stop_gradient(target.join(beta, log_df, log_sigma))
+    return dataclasses.replace(target, initial_position=origin).around(origin)
 
 
 @compiled()

@@ -89,8 +89,7 @@ def run_mcmc(
         bool(return_row_precision),
         state is not None,
     )
-    eager = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((key, prior, X, y)))
-    shown = progress if eager else False
+    shown = False if isinstance(_probe(key), jax.core.Tracer) else progress
 
     with reporting("sampling", 1, bool(shown)):
         draws, problem = _first_pass(
@@ -98,15 +97,19 @@ def run_mcmc(
         )
         # From Python, local moves are compiled and run only if some data set needs them.
         traced = isinstance(draws.status, jax.core.Tracer)
-        needed = 1 if traced else np.count_nonzero(draws.state.uses_local_moves)
+        needed = 1 if traced else int(np.count_nonzero(draws.state.uses_local_moves))
     if method == "independence" or not needed:
         return draws
     with reporting("local moves", -(-needed // _group(draws.status.size)), bool(shown)):
-        rows = (X, y, precision, mask) if problem.prior.row_precision is not None else (None,) * 4
-        draws = _second_pass(
-            key, problem, draws, *rows, settings=settings, shown=False if traced else shown
-        )
+        data = (X, y, precision, mask) if problem.prior.row_precision is not None else (None,) * 4
+        draws = _second_pass(key, problem, draws, settings, False if traced else shown, *data)
         return draws if traced else jax.block_until_ready(draws)
+
+
+@jax.jit
+def _probe(key: PRNGKeyArray) -> Array:
+    """A tracer under `jit`, and under a `vmap` over keys."""
+    return jax.random.key_data(key).sum()
 
 
 def _count(name: str, value: Any, least: int) -> int:
@@ -174,6 +177,9 @@ def _first_pass(
         else:
             codes = target.status, state.status
             state = state._replace(status=first_failure(*((code != 0, code) for code in codes)))
+            if settings.method != "auto":
+                local = jnp.array(settings.method != "independence")
+                state = state._replace(uses_local_moves=local)
         run = functools.partial(sampler.sample_independently, settings=settings)
         arguments = jax.random.fold_in(key, 2 * number), target, state
         if settings.method in ("auto", "independence"):
@@ -198,25 +204,28 @@ def _second_pass(
     key: PRNGKeyArray,
     problem: Problem,
     draws: Draws,
+    settings: Settings,
+    shown: bool | None,
     X: ArrayLike | None,
     y: ArrayLike | None,
     precision: ArrayLike | None,
     mask: ArrayLike | None,
-    settings: Settings,
-    shown: bool | None,
 ) -> Draws:
     problem = problem._replace(rows=None if X is None else check_rows(X, y, precision, mask))
     batch, total = problem.batch_shape, math.prod(problem.batch_shape)
     settings = _with_progress(settings, shown, 256 * total * _cost(problem), 1.0)
     draws = _rebatch(draws, batch, (total,))
-    blank, states = jax.tree.map(lambda x: x[0], draws), draws.state
+    first, states = jax.tree.map(lambda x: x[0], draws), draws.state
 
     def of_set(number: Array, state: ChainState) -> Draws:
-        own, before = jax.random.fold_in(key, 2 * number + 1), sampler.pending(blank, state)
+        own = jax.random.fold_in(key, 2 * number + 1)
+        before = first if total == 1 else sampler.pending(first, state)
         return sampler.sample_locally(own, problem.target(number), before, settings)
 
     def of_group(numbers: Array) -> Draws:
         return _each(of_set, numbers, jax.tree.map(lambda x: x[numbers], states))
 
+    if total == 1:
+        return _rebatch(of_group(jnp.zeros(1, jnp.int32)), (1,), batch)
     needed = sampler.needs_local_moves(draws)
     return _rebatch(redo_where(needed, of_group, draws, _group(total)), (total,), batch)

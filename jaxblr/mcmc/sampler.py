@@ -1,6 +1,6 @@
 """Sample one data set: independence proposals first, and local moves where they do badly."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,14 @@ from jaxblr.mcmc.draws import ChainState, Draws
 from jaxblr.mcmc.fitting import fit_frame
 from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.independence import dispersion, independence
-from jaxblr.mcmc.local import Kernel, Rates, Walkers, warm_up
+from jaxblr.mcmc.local import Adapting, Kernel, Rates, local_moves
 from jaxblr.mcmc.problem import first_failure
 from jaxblr.mcmc.target import LogDensity
 from jaxblr.numerics.batching import chunk_elements, even_size
 
 _MAX_DIVERGENCE = 0.02
 _MAX_EXTRA_THINNING = 32
+_ATTEMPTS = 3
 
 
 class Settings(NamedTuple):
@@ -43,7 +44,7 @@ class Settings(NamedTuple):
         return 0 if self.resumed else default if self.num_warmup is None else self.num_warmup
 
     def schedule(self, dropped: int, numbers_a_step: int) -> Schedule:
-        block = max(1, min(2048, chunk_elements() // (self.num_chains * numbers_a_step)))
+        block = max(8, min(2048, chunk_elements() // (self.num_chains * numbers_a_step)))
         return Schedule(self.num_draws, dropped, block, self.keep_draws, self.progress)
 
 
@@ -84,7 +85,10 @@ def sample_independently(
 ) -> Draws:
     """Run the independence sampler, and mark the state if local moves should replace it."""
     target, thin = target.around(state.frame.origin), settings.thinning(target.size)
-    advance = independence(lambda z: _evaluate(target, state.frame, z), thin)
+    # A normal prior makes the frame's conditional of β exact, and only σ needs any defence.
+    exact = target.robust is None and target.prior.beta.is_normal
+    unsure = int(state.frame.has_sigma) if exact else target.size
+    advance = independence(lambda z: _evaluate(target, state.frame, z), thin, unsure)
     schedule = settings.schedule(settings.warmup(23), thin * step_cost(target))
     normals, record = run_chains(key, advance, state.normals, schedule)
     record = record._replace(rates=Rates(record.rates, jnp.zeros_like(record.rates)))
@@ -98,14 +102,18 @@ def sample_independently(
         local = state.has_rival | (record.rates.acceptance.mean() < 0.4)
         local |= _least_ess(draws) < 0.15 * kept
         local |= (draws.status != 0) & _could_converge(settings)
+        local &= state.status == 0
     normals = jnp.where(local, state.normals, normals)
     return draws._replace(state=state._replace(normals=normals, uses_local_moves=local))
 
 
 def pending(like: Draws, state: ChainState) -> Draws:
     """A result with no draws in it yet."""
-    blank = jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan, x.dtype), like[:-2])
-    return Draws(*blank, state.status, state)  # type: ignore[call-arg, arg-type]
+    empty: Any = None
+    blank = jax.tree.map(
+        lambda x: jnp.full(x.shape, jnp.nan, x.dtype), like._replace(status=empty, state=empty)
+    )
+    return blank._replace(status=state.status, state=state)
 
 
 def _least_ess(draws: Draws) -> Array:
@@ -125,31 +133,32 @@ def sample_locally(
     kernel = Kernel(
         jax.jit(lambda z: _evaluate(target, frame, z)[0]), settings.method != "random_walk"
     )
-    schedule = settings.schedule(0, 4 * target.size)
+    keys, warmup = jax.random.split(key, _ATTEMPTS + 1), settings.warmup(300)
+    normals = _disperse(keys[0], kernel, before.state.normals)
+    before = before._replace(state=before.state._replace(normals=normals))
+    # The warm-up is the first six blocks, so that the kernel is compiled once.
+    schedule = settings.schedule(warmup, 4 * target.size)
+    schedule = schedule._replace(block=min(schedule.block, max(warmup // 6, 8) if warmup else 50))
 
     def attempt(carry: tuple[Draws, Array, Array]) -> tuple[Draws, Array, Array]:
         draws, extra, number = carry
-        keys = jax.random.split(jax.random.fold_in(key, number), 3)
-        walkers = kernel.at(_disperse(keys[0], kernel, draws.state.normals))
-        walkers, tuning = warm_up(
-            keys[1], kernel, walkers, draws.state.tuning, settings.warmup(300), thin * extra
-        )
-        move = kernel.advance(tuning, walkers.position, thin * extra)
+        move = local_moves(kernel, warmup, thin * extra)
 
-        def advance(
-            key: PRNGKeyArray, walkers: Walkers, draws: int
-        ) -> tuple[Walkers, Array, Rates]:
-            walkers, z, rates = move(key, walkers, draws)
+        def advance(key: PRNGKeyArray, at: Adapting, draws: int) -> tuple[Adapting, Array, Rates]:
+            at, z, rates = move(key, at, draws)
             quantities = _evaluate(target, frame, z.reshape(len(z), -1))[1]
-            return walkers, quantities.reshape(-1, *z.shape[1:]), rates
+            return at, quantities.reshape(-1, *z.shape[1:]), rates
 
-        walkers, record = run_chains(keys[2], advance, walkers, schedule)
-        state = draws.state._replace(tuning=tuning, normals=walkers.position, extra_thinning=extra)
+        at = Adapting(kernel.at(draws.state.normals), draws.state.tuning, jnp.int32(0))
+        at, record = run_chains(keys[number + 1], advance, at, schedule)
+        state = draws.state._replace(
+            tuning=at.tuning, normals=at.walkers.position, extra_thinning=extra
+        )
         draws = _report(target, state, record, settings)
         # Aim at four times the effective draws that convergence asks for. Stuck chains are let be.
         ess = _least_ess(draws)
         more = extra * jnp.clip(4 * MIN_ESS / ess, 2, 8).astype(jnp.int32)
-        hopeful = (draws.status != 0) & (more <= _MAX_EXTRA_THINNING) & (number < 2)
+        hopeful = (draws.status != 0) & (more <= _MAX_EXTRA_THINNING) & (number + 1 < _ATTEMPTS)
         hopeful &= (draws.rhat.max() < 1.3) & _could_converge(settings)
         retry = settings.method == "auto" and not settings.resumed
         return draws, jnp.where(hopeful & retry, more, 0), number + 1
@@ -196,10 +205,11 @@ def _report(target: LogDensity, state: ChainState, record: Record, settings: Set
     found = (*kept, scores, mean, std, mcse, rhat, bulk, tail, *record.rates)
     found = jax.tree.map(lambda x: jnp.where(state.status == 0, x, jnp.nan), found)
     status = first_failure((state.status != 0, state.status), (~converged, Status.NOT_CONVERGED))
-    return Draws(*found, status, state)  # type: ignore[call-arg, arg-type]
+    errors = None if target.robust is None else target.robust.errors
+    return Draws(*found, status, state, errors)  # type: ignore[call-arg, arg-type]
 
 
-def _insert(x: Array, at: int, value: Array) -> Array:
+def _insert(x: Array, at: int, value: Any) -> Array:
     return jnp.concatenate([x[:at], jnp.full_like(x[:1], value), x[at:]])
 
 

@@ -6,6 +6,7 @@ for all of them. Heavy-tailed errors can disown the rows of high leverage.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -26,17 +27,18 @@ class Report(NamedTuple):
     misses_other: Bool[Array, ""]
 
 
-def scout(target: LogDensity, frame: Frame, other: Array, first: Array) -> Report:
-    """Scout for a target around the origin of its frame. `first` is the least-squares position."""
+def scout(target: LogDensity, frame: Frame, other: Array, first: Frame) -> Report:
+    """Scout for a target around the origin of its frame. `first` is that of least squares."""
     d = len(frame.share)
-    leads = [(first - frame.origin)[:d, None]]
+    # Least squares may be a mode, or a saddle with another mode beyond it.
+    leads = [(first.origin - frame.origin)[:d, None] * np.array([[1, 2]], target.dtype)]
     if target.prior.beta.transform is None:
-        leads.append(_towards_prior(target, frame))
+        leads.append(_towards_prior(target, frame, first))
     if frame.has_sigma:
         # As σ grows, the conditional mean moves from the data's fit to the prior's centre.
-        wider = np.array([0.5, 1, 2, 3, 5, 8], target.dtype)
+        wider = jnp.array([0.5, 1, 2, 3, 5, 8], target.dtype)
         leads.append(frame.assemble(frame.conditional(wider)[0], wider)[:d])
-    offsets = jnp.concatenate([jnp.zeros_like(leads[0]), *leads], 1)
+    offsets = jnp.concatenate([jnp.zeros_like(leads[0][:, :1]), *leads], 1)
     if frame.has_sigma:
         offsets = jnp.concatenate([offsets, jnp.zeros_like(offsets[:1])])
         squares = target.least_squares.sum_of_squares(
@@ -56,13 +58,24 @@ def scout(target: LogDensity, frame: Frame, other: Array, first: Array) -> Repor
     return Report(lead, promise.max() > -15 - d, missed[-1])
 
 
-def _towards_prior(target: LogDensity, frame: Frame) -> Float[Array, "d m"]:
+def _towards_prior(target: LogDensity, frame: Frame, first: Frame) -> Float[Array, "d m"]:
     """All coefficients at the prior's peak, then each alone with the others making up for it."""
-    p = target.beta_size
-    peak = target.beta_walls.nearest(target.prior.beta.peak(target.anchor.beta))
-    gap, rows = peak - frame.origin[:p], frame.basis[:p]
-    each = einsum("ik,jk->ij", frame.basis, rows * (gap / jnp.sum(rows**2, 1))[:, None])
-    return jnp.concatenate([jnp.pad(gap, (0, len(frame.share) - p))[:, None], each], 1)
+    p, prior = target.beta_size, target.prior.beta
+    here, rows = frame.origin[:p], frame.basis[:p]
+    values = [prior.peak(target.anchor.beta)[None]]
+    if prior.may_have_modes:
+        # Such a prior is scanned over what the data allow, and outwards from the present fit.
+        x = np.linspace(-1, 1, min(48, 2 + 1024 // p), dtype=target.dtype)[:, None]
+        values += [
+            -here[None],
+            first.origin[None, :p]
+            + np.sinh(2.5 * x) * jnp.linalg.norm(first.basis[:p], axis=1)[None],
+            here[None] + 4 * np.sinh(4 * x) * jnp.linalg.norm(rows, axis=1)[None],
+        ]
+    gaps = jax.vmap(target.beta_walls.nearest)(jnp.concatenate(values)) - here[None]
+    directions = einsum("ik,jk->ij", frame.basis, rows / jnp.sum(rows**2, 1, keepdims=True))
+    each = (directions[:, None] * gaps[None]).reshape(len(directions), -1)
+    return jnp.concatenate([jnp.pad(gaps[0], (0, len(directions) - p))[:, None], each], 1)
 
 
 def _without_leverage(target: LogDensity, frame: Frame) -> Float[Array, " size"]:

@@ -186,11 +186,11 @@ class LogDensity:
         point = self.point(
             self.initial_position[:, None] + offsets if positions is None else positions
         )
-        # An offset holds more digits than a position does, so it is used where it is the change.
-        plain = self.beta_walls.is_open and prior.beta.transform is None
-        to_beta = offsets[: self.beta_size] if plain else point.beta - anchor.beta[:, None]
-        plain = self.sigma_walls.is_open and not prior.knows_sigma
-        to_log_sigma = offsets[-1] if plain else point.log_sigma - anchor.log_sigma
+        to_beta, to_log_sigma = point.beta - anchor.beta[:, None], jnp.zeros_like(point.log_sigma)
+        if prior.beta.transform is None:
+            to_beta = _by_column(self.beta_walls).change(offsets[: self.beta_size], to_beta)
+        if not prior.knows_sigma:
+            to_log_sigma = self.sigma_walls.change(offsets[-1], point.log_sigma - anchor.log_sigma)
         change = self.likelihood.change(anchor, to_beta, to_log_sigma, point.df)  # type: ignore[arg-type]
         return change + self.log_prior(point)
 

@@ -18,9 +18,11 @@ class Walls(NamedTuple):
     upper: Array | None
     softness: Array
 
-    @property
-    def is_open(self) -> bool:
-        return self.lower is None and self.upper is None
+    def change(self, offset: Array, difference: Array) -> Array:
+        """The change in the value. With no bound it is the offset, which has more digits."""
+        for end, _ in self._sides():
+            offset = jnp.where(jnp.isfinite(end), difference, offset)
+        return offset
 
     def _sides(self) -> list[tuple[Array, int]]:
         return [(end, sign) for end, sign in ((self.lower, 1), (self.upper, -1)) if end is not None]
