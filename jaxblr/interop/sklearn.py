@@ -70,8 +70,8 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit from the start. A row with `sample_weight` w counts as w copies of that row."""
-        for name in ("_statistics", "_posterior", "coef_", "intercept_", "noise_variance_"):
-            vars(self).pop(name, None)
+        for name in {"_statistics", "_posterior", "coef_", "intercept_"}.intersection(vars(self)):
+            delattr(self, name)
         self.partial_fit(X, y, sample_weight)
         self._check_posterior()
         return self

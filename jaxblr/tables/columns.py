@@ -19,6 +19,7 @@ _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
 # An amount, a percentage, a range or a date, however it is spelled.
 _LIKE_A_NUMBER = r"^([A-Z]{3}[\s\pZ]|[A-Z]{1,2}\$)?[^\pL\pN]*\pN|^\pL{3,9}\.? \d{1,2},? \d{4}"
 _ISO_DATE = r"^\d{4}-\d\d-\d\d"
+_SPACES = re.compile("[ \0\xa0\u2000-\u200b\u202f\ufeff]+")
 _DAY = pd.Timedelta(days=1)
 
 
@@ -101,7 +102,7 @@ def kind_of(column: pd.Series, style: Style, may_be_factor: bool) -> Kind | None
         if grouped.any() and grouped.sum() == _matches(text, r"\.").sum():
             raise InputError(
                 f"{cell(column, int(grouped.argmax()))} may have a decimal point or a thousands "
-                "mark. Say which with --decimal . or with --decimal , --thousands ."
+                'mark. Say which, with --decimal "." or with --decimal "," --thousands ".".'
             )
     return "number"
 
@@ -144,7 +145,10 @@ def _remedy(value: str, name: str) -> str:
     if re.fullmatch(r"\d{1,4}([./-])\w{1,3}\1(\d{1,2}|\d{4})\b.*|\w+\.? \w+,? \d{4}.*", value):
         return "If it is a date, give its form, such as --date-format %d/%m/%Y."
     if re.fullmatch(r"[+−-]?\d[\d.,'’\s]*\d", value):
-        return "Name its marks with --decimal and --thousands, as in --decimal , --thousands ."
+        return (
+            'Name its marks: --decimal "," for 1,5; --thousands "," for 1,234.5; '
+            '--decimal "," --thousands "." for 1.234,5.'
+        )
     return f"Correct it, list it with --missing, or write C({name}) if the column is a factor."
 
 
@@ -172,11 +176,11 @@ def _days(column: pd.Series, style: Style) -> np.ndarray:
 
 def label(value: Any) -> str:
     """The text by which a group or level is known, whatever type it came in."""
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", _SPACES.sub(" ", value).strip())
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
-    if isinstance(value, pd.Timestamp):
-        return str(value).removesuffix(" 00:00:00")
-    return unicodedata.normalize("NFC", str(value).strip("\0\ufeff\u200b").strip())
+    return str(value).removesuffix(" 00:00:00")
 
 
 def labels(column: pd.Series, notes: Notes) -> tuple[np.ndarray, list[str]]:
@@ -211,9 +215,9 @@ def mention_lookalikes(name: str, texts: Iterable[str], notes: Notes) -> None:
     """Point out labels that may be one label typed in two ways."""
     seen: dict[str, str] = {}
     for text in texts:
-        key = unicodedata.normalize("NFKC", text).casefold().removesuffix(".0").rstrip(".")
-        if seen.setdefault(" ".join(key.split()), text) != text:
-            pair = f"{quoted(seen[' '.join(key.split())])} and {quoted(text)}"
+        key = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+        if (twin := seen.setdefault(key.removesuffix(".0").rstrip("."), text)) != text:
+            pair = f"{quoted(twin)} and {quoted(text)}"
             notes.add(
                 f"lookalikes {name}",
                 f"In column {quoted(name)}, {pair} differ only in case or spelling and are kept "

@@ -9,6 +9,7 @@ import numpy as np
 from jaxblr import exact
 from jaxblr.exact import NIG, Params, Statistics, StudentT
 from jaxblr.tables.blocks import block_size, blockwise, take
+from jaxblr.tables.programs import program
 from jaxblr.tables.ragged import cut, gather
 
 Columns = dict[str, np.ndarray]
@@ -19,7 +20,7 @@ def _describe(t: StudentT, level: Any) -> Columns:
     return {"mean": t.loc, "std": t.std, "lower": lower, "upper": upper}  # type: ignore[dict-item]
 
 
-@jax.jit
+@program
 def _condition(prior: NIG, statistics: Statistics) -> tuple[NIG, Any]:
     posterior = exact.condition(prior, statistics)
     return posterior, exact.status(posterior)
@@ -29,26 +30,26 @@ def _marginals(nig: NIG, C: Any) -> StudentT:
     return exact.coefficients(nig) if C is None else exact.contrast(nig, C)
 
 
-@jax.jit
+@program
 def _linear(nig: NIG, C: Any, level: Any) -> Columns:
     return _describe(_marginals(nig, C), level)
 
 
-@jax.jit
+@program
 def _positive(nig: NIG, C: Any) -> Any:
     t = _marginals(nig, C)
     # The upper tail is the lower tail of the mirror image, which keeps small values accurate.
     return StudentT(-t.loc, t.scale, t.df).cdf(0.0)
 
 
-@jax.jit
+@program
 def _noise(nig: NIG, level: Any) -> Columns:
     variance = exact.noise_variance(nig)
     lower, upper = variance.interval(level)
     return {"median": variance.quantile(0.5) ** 0.5, "lower": lower**0.5, "upper": upper**0.5}  # type: ignore[dict-item]
 
 
-@jax.jit
+@program
 def _predict(nig: NIG, X: Any, precision: Any, y: Any, level: Any) -> Columns:
     new = exact.predict(nig, X, precision=precision)
     if y is not None:
@@ -57,7 +58,7 @@ def _predict(nig: NIG, X: Any, precision: Any, y: Any, level: Any) -> Columns:
     return _describe(new, level) | {"mean_lower": lower, "mean_upper": upper}  # type: ignore[return-value]
 
 
-@jax.jit
+@program
 def _evidence(prior: NIG, posterior: NIG) -> Any:
     return exact.evidence_between(prior, posterior, allow_improper=True)
 

@@ -31,7 +31,7 @@ from jaxblr.tables.sources import Chunks
 
 INTERCEPT = "Intercept"
 _MATRIX_SIZE = 2**22
-# Formulaic drops a level that begins with two underscores, so each gets this prefix on the way.
+# Formulaic drops a column named "1" and a level that begins with "__", so all get a prefix.
 _MARK = "\ue000"
 
 
@@ -79,7 +79,11 @@ class Design:
         largest = max(math.prod(n for n, _ in term) for term in widths)
         check_limit(max(least, largest / 4), MAX_COLUMNS, what, remedy)
         structure = self._matrix(values, 1).model_spec.structure
-        names = [(n.replace(_MARK, ""), str(part.term)) for part in structure for n in part.columns]
+        names = [
+            (name.replace(_MARK, ""), ":".join(part.label for part in term) or INTERCEPT)
+            for term, encoded in zip(self.formula.terms, structure, strict=True)
+            for name in encoded.columns
+        ]
         check_limit(len(names), MAX_COLUMNS, what, remedy)
         if len(dict(names)) < len(names):
             raise InputError(f"Two terms have one name. Rename any column called {INTERCEPT!r}.")
@@ -166,10 +170,11 @@ class Design:
     def _matrix(self, values: dict[str, Any], rows: int) -> Any:
         one = [Factor("1", eval_method="literal")]
         terms = [
-            Term([Factor(part.label, eval_method="lookup") for part in term] or one)
+            Term([Factor(_MARK + part.label, eval_method="lookup") for part in term] or one)
             for term in self.formula.terms
         ]
-        materializer = PandasMaterializer(pd.DataFrame(index=pd.RangeIndex(rows)), context=values)
+        marked = {_MARK + label: value for label, value in values.items()}
+        materializer = PandasMaterializer(pd.DataFrame(index=pd.RangeIndex(rows)), context=marked)
         with np.errstate(all="ignore"):
             return materializer.get_model_matrix(
                 formulaic.Formula(terms), output="numpy", na_action="ignore"

@@ -22,6 +22,7 @@ from jaxblr.tables.sources import Table, folded, frame_table, to_pandas
 
 MISSING = ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A")
 _SEPARATORS = ",;\t|"
+_TOTALS = ("total", "totals", "grand total")
 _HEADER_LINES = 50
 _BLOCK_BYTES = 2**21
 _CHUNK_BYTES = 2**24
@@ -219,14 +220,17 @@ def _records(file: File, sep: str, skip: int, width: int) -> Iterator[tuple[pa.T
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string())),
             )
-            done, size = 0, raw.size()
+            done, size, ending = 0, raw.size(), None
             while batches := list(itertools.islice(reader, _CHUNK_BYTES // _BLOCK_BYTES)):
                 table, rows = numbered(batches, done)
                 done += sum(map(len, batches))
                 if len(rows):
-                    yield table, rows
+                    ending = table, rows
+                    yield ending
                 if file.progress:
                     file.progress(1.0 if raw.closed else raw.tell() / size)
+            if ending:
+                _check_totals(*ending)
         except pa.ArrowInvalid as error:
             if ragged:
                 raise InputError(
@@ -236,6 +240,14 @@ def _records(file: File, sep: str, skip: int, width: int) -> Iterator[tuple[pa.T
                 ) from error
             if "Empty CSV" not in str(error) and "Could not skip" not in str(error):
                 raise
+
+
+def _check_totals(table: pa.Table, rows: np.ndarray) -> None:
+    """A spreadsheet's closing row of sums would pass for one more observation."""
+    for text in table.columns:
+        last = text[-1].as_py()
+        if folded(last).rstrip(":") in _TOTALS and pc.sum(pc.equal(text, last)).as_py() == 1:
+            raise InputError(f"Row {rows[-1]}, {quoted(last)}, holds totals, not data. Remove it.")
 
 
 def _check_quotes(last: pa.ChunkedArray, rows: np.ndarray, sep: str, width: int) -> None:

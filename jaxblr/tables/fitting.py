@@ -21,7 +21,7 @@ from jaxblr.tables.sources import Chunks, whole
 if TYPE_CHECKING:
     from jaxblr.tables.sampled import Sampled
 
-_NO_ROWS = "No row can be fitted: the table is empty, or each row has a missing value."
+_NO_ROWS = "No row can be fitted: each has a missing value or a precision of 0."
 
 
 class Source(NamedTuple):

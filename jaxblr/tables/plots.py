@@ -109,7 +109,10 @@ def _line(fit: "Fit", sets: Sequence[int], x: str | None, data: Any, level: floa
         panel.plot(grid, bands["mean"], color=_BLUE, label="mean")
         panel.scatter(placed(line.x), line.y, s=10, color=_GREY, alpha=0.7, linewidths=0)
         if fit.design.kinds[x] == "date":
-            panel.tick_params(axis="x", labelrotation=30)
+            from matplotlib import dates
+
+            panel.xaxis.set_major_locator(ticks := dates.AutoDateLocator(minticks=3, maxticks=6))
+            panel.xaxis.set_major_formatter(dates.ConciseDateFormatter(ticks))
     adjusted = len(columns_of(fit.design.formula.predictors)) > 1
     figure.supxlabel(_text(x) + " (other columns held fixed)" * adjusted, fontsize="medium")
     figure.supylabel(_text(", ".join(fit.design.responses)), fontsize="medium")
@@ -120,6 +123,10 @@ def _line(fit: "Fit", sets: Sequence[int], x: str | None, data: Any, level: floa
 def _coefficients(fit: "Fit", sets: list[int], terms: list[int], level: float) -> Any:
     found, names = fit.posterior.linear(None, level), reports.set_names(fit)
     labelled = len(sets) <= _LABELLED
+    answered = [own for own in sets if not np.isnan(found["mean"][own]).all()]
+    if not answered:
+        raise InputError("Every fit is flagged, so there is nothing to plot.")
+    hidden, sets = len(sets) - len(answered), sets if labelled else answered
 
     def draw(panel: Any, at: Any, many: bool = False) -> None:
         places = np.arange(len(mean := found["mean"][at]))
@@ -146,7 +153,8 @@ def _coefficients(fit: "Fit", sets: list[int], terms: list[int], level: float) -
             labels = [_text(names[own], 32) + " (flagged)" * bool(status[own]) for own in sets]
             axes[0].set_yticks(range(len(sets)), labels)
         else:
-            figure.supylabel("groups, in order of their means", fontsize="medium")
+            left_out = f" ({hidden:,} flagged)" if hidden else ""
+            figure.supylabel(f"groups by mean{left_out}", fontsize="medium")
     figure.supxlabel(f"posterior mean and {100 * level:g}% interval", fontsize="medium")
     return figure
 
@@ -173,7 +181,7 @@ def _calibration(fit: "Fit", data: Any) -> Any:
         raise InputError("No row has both a response and a prediction.")
     figure, (left, right) = _panels(2, 4, 3.2)
     bins = int(np.clip(n // 15, 5, 20))
-    left.hist(ranks, bins, (0, 1), color=_BLUE, alpha=0.7, edgecolor="white")
+    left.hist(ranks, bins, range=(0, 1), color=_BLUE, alpha=0.7, edgecolor="white")
     left.axhspan(*binom.interval(0.95, n, 1 / bins), color=_GREY, alpha=0.15, linewidth=0)
     left.set(xlabel="predictive CDF at the response", ylabel="rows")
     levels = np.linspace(0, 1, 101)

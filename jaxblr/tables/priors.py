@@ -17,6 +17,7 @@ from jaxblr.tables.blocks import blockwise, float64, join, take
 from jaxblr.tables.conjugate import Conjugate, per_set
 from jaxblr.tables.design import INTERCEPT, Design
 from jaxblr.tables.problems import InputError, quoted, suggestion
+from jaxblr.tables.programs import program
 
 SLOPES, SIGMA = "*", "sigma"
 # The arguments of each name. Those after the bar may be left out.
@@ -166,12 +167,12 @@ def _part(key: str, value: Any) -> Any:
     )
 
 
-@jax.jit
+@program
 def _diagonal(mean: Any, variances: Any) -> NIG:
     return nig(mean, variances, 0.0, 0.0, diagonal_V=True).broadcast_to((1,))
 
 
-@jax.jit
+@program
 def _zellner(statistics: Statistics, g: Any, flat: Any) -> NIG:
     """Zellner's prior from the triangle of X. Without its first row, that is of centred slopes."""
     data = statistics.triangle

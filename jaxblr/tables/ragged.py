@@ -14,6 +14,7 @@ from jaxblr.exact import Statistics, compress, merge
 from jaxblr.tables.blocks import BLOCK_NUMBERS, block_size, blockwise, join, take
 from jaxblr.tables.design import Rows
 from jaxblr.tables.problems import MAX_NUMBERS, check_limit
+from jaxblr.tables.programs import program
 
 # A block of this many numbers takes far less time to run than another shape takes to compile.
 _SMALL = 2**18
@@ -86,12 +87,12 @@ def gather(values: np.ndarray | None, rows: np.ndarray) -> Any:
     return None if values is None else values.take(rows, axis=0)
 
 
-@jax.jit
+@program
 def _compress(X: Any, y: Any, precision: Any, mask: Any) -> Statistics:
     return compress(X, y, precision=precision, mask=mask)
 
 
-_merge = jax.jit(merge)
+_merge = program(merge)
 
 
 class Accumulator:

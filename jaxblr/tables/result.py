@@ -217,6 +217,10 @@ class Fit:
 
         save(self, path)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Between processes, a fit travels without its table."""
+        return vars(self) | {"source": None}
+
     def __repr__(self) -> str:
         title, frame, labels, footer = reports.overview(self, 30)
         lines = map(display.printable, footer)

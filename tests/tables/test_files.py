@@ -82,6 +82,7 @@ def test_a_message_names_the_flag_that_mends_it(frame, same, tmp_path, saved, me
         ("y,x\n1,007\n2,010\n", r"C\(x\)"),
         ("y,x\n1,2\n3,4,5\n", "Row 3 has 3 fields"),
         ('y,x,note\n1,2,"open\n3,4,a\n5,6,b\n', "Row 2 opens a quote"),
+        ("name,y,x\na,1,2\nb,3,4\nTotal,4,6\n", "Row 4, 'Total', holds totals"),
         ("y,x,x\n1,2,3\n", "Several columns"),
     ],
 )

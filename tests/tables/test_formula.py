@@ -90,10 +90,14 @@ def test_any_text_is_a_formula_or_an_input_error(pieces):
 
 def test_awkward_names_and_arithmetic():
     x = np.array([1.0, 2.0, 4.0])
-    data = {"y": x, "a b": x, "a b c": 2 * x, "Sepal.Length": 3 * x, "log": 4 * x}
-    formula = "y ~ 0 + {`a b` + `a b c`} + sqrt(Sepal.Length) + log(log) + I(`a b` > 1)"
-    expected = np.column_stack([3 * x, np.sqrt(3 * x), np.log(4 * x), [0, 1, 1]])
+    data = {"y": x, "a b": x, "a b c": 2 * x, "Sepal.Length": 3 * x, "log": 4 * x, "1": x}
+    formula = "y ~ 0 + {`a b` + `a b c`} + sqrt(Sepal.Length) + log(log) + I(`a b` > 1) + `1`"
+    expected = np.column_stack([3 * x, np.sqrt(3 * x), np.log(4 * x), [0, 1, 1], x])
     np.testing.assert_allclose(matrix(formula, data), expected)
+
+
+def test_a_column_named_1_is_not_the_intercept():
+    assert list(matrix("y ~ `1`", {"y": [1, 2], "1": [3, 5]})) == ["Intercept", "1"]
 
 
 def test_constants_and_levels_come_from_complete_rows():

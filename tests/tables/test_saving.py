@@ -1,4 +1,5 @@
 import json
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def test_a_loaded_fit_predicts_and_updates_as_the_original(frame, same, tmp_path
     fit.save(tmp_path / "fit")
     loaded, more = blr.load(tmp_path / "fit"), frame[60:].replace("east", "west")
     same(loaded.summary(), fit.summary())
+    same(pickle.loads(pickle.dumps(fit)).summary(), fit.summary())
     same(loaded.predict(frame), fit.predict(frame))
     same(loaded.update(more).summary(), fit.update(more).summary())
 
