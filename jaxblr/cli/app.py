@@ -1,6 +1,7 @@
 """The command line. The numerical packages load only once a command runs, so help is quick."""
 
 import gc
+import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -142,14 +143,22 @@ def _use_compilation_cache() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
+def _import_for_good() -> None:
+    """Imports make a great many objects that never die, and collecting among them is slow."""
+    gc.disable()
+    importlib.import_module("jaxblr.cli.commands")
+    gc.freeze()
+    gc.enable()
+
+
 def main() -> NoReturn:
     """The entry point."""
     _use_compilation_cache()
     os.environ["MPLBACKEND"] = "agg"
-    # Imports make a great many objects that live for good, and collecting among them is slow.
-    gc.set_threshold(500_000)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
+        if sys.argv[2:] and not {"-h", "--help"}.intersection(sys.argv):
+            _import_for_good()
         code = execute(sys.argv[1:])
         sys.stdout.flush()
     except KeyboardInterrupt:

@@ -176,9 +176,13 @@ class Design:
         marked = {_MARK + label: value for label, value in values.items()}
         materializer = PandasMaterializer(pd.DataFrame(index=pd.RangeIndex(rows)), context=marked)
         with np.errstate(all="ignore"):
-            return materializer.get_model_matrix(
+            matrix = materializer.get_model_matrix(
                 formulaic.Formula(terms), output="numpy", na_action="ignore"
             )
+        # The materializer is in a reference cycle, which would hold its columns until a collection.
+        for held in (marked, materializer.factor_cache, materializer.encoded_cache):
+            held.clear()
+        return matrix
 
 
 def _response(part: Expression, numbers: dict[str, np.ndarray], state: dict[str, Any]) -> Any:
