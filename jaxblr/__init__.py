@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxblr.exact import *  # noqa: F403
     from jaxblr.mcmc import *  # noqa: F403
+    from jaxblr.parallel import *  # noqa: F403
     from jaxblr.selection import *  # noqa: F403
     from jaxblr.tables import *  # noqa: F403
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that the command starts without JAX and the core without pandas.
-_CORE = ("exact", "mcmc", "selection")
+_CORE = ("exact", "mcmc", "selection", "parallel")
 _TABLES = ("Fit", "fit", "load")
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxblr.numerics.batching import Shape
+from jaxblr.numerics.memory import device_memory, require_room, size_of
 from jaxblr.numerics.rows import Rows
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -26,10 +27,19 @@ def _array(value: Any) -> Any:
 
 
 def compiled(*static: str) -> Callable[[Function], Function]:
-    """`jit`, with lists and data frames taken as arrays instead of as trees of numbers."""
+    """`jit`, with lists and data frames taken as arrays instead of as trees of numbers.
+
+    A result that is too large for the devices is refused while tracing.
+    """
 
     def decorate(function: Function) -> Function:
-        jitted = jax.jit(function, static_argnames=static)
+        @functools.wraps(function)
+        def measured(*args: Any, **options: Any) -> Any:
+            result = function(*args, **options)
+            require_room(size_of(result), device_memory())
+            return result
+
+        jitted = jax.jit(measured, static_argnames=static)
         names = function.__code__.co_varnames
 
         def convert(name: str, value: Any) -> Any:

@@ -29,7 +29,8 @@ def _marginals(loc: Array, root_variance: Array, scale: Array, df: Array) -> Stu
 
 
 def _joint(loc: Array, root: Array, noise: Array | None, scale: Array, df: Array) -> MultivariateT:
-    loc = jnp.where(*aligned(jnp.isnan(scale)[..., None], jnp.full((), jnp.nan, loc.dtype), loc))
+    flagged, loc = aligned(jnp.isnan(scale)[..., None], loc)
+    loc = jnp.where(flagged, jnp.nan, loc)
     batch = jnp.broadcast_shapes(loc.shape[:-1], () if noise is None else noise.shape[:-1])
     loc = jnp.broadcast_to(loc, batch + loc.shape[-1:])
     return MultivariateT(

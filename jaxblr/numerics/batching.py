@@ -109,6 +109,9 @@ def redo_where(
         )
         return left.at[into].set(False, mode="drop"), results
 
+    if len(needed) == 1:
+        # XLA would lift the work out of a loop that it does not depend on, and always run it.
+        return lax.cond(needed[0], lambda: step((needed, results))[1], lambda: results)
     return lax.while_loop(lambda carry: carry[0].any(), step, (needed, results))[1]
 
 

@@ -129,6 +129,8 @@ def _row_summer(source: Source, block: int, x_shift: Array, y_shift: Array) -> C
         return rows, (_columns if p <= _NARROW else Rows.columns)(rows, x_shift, y_shift)
 
     def over_segments(parts: Tree) -> Tree:
+        # Fused with this sum, a matrix product runs several times slower.
+        parts = lax.optimization_barrier(parts) if segments > 1 else parts
         return jax.tree.map(lambda part: total(part, 1)[:, None], parts)
 
     if block >= n and p > _NARROW:

@@ -130,7 +130,7 @@ def _one_response(base: Triangle, rows: Rows) -> Triangle:
     base, p = _centred(base, rows), base.columns
     top = join(base.sums.factor, base.sums.target)
     A = stack_rows(top, rows.columns(base.x_shift, base.y_shift).mT)
-    R = jnp.linalg.qr(A, mode="r")
+    R = jnp.triu(jnp.linalg.qr(A, mode="raw")[0].mT[..., : p + 1, :])
     return _finish(base, rows, R[..., :p, :p], R[..., :p, p], R[..., p, p] ** 2)
 
 

@@ -83,7 +83,7 @@ class Rows(NamedTuple):
         X = self.weigh(self.X)
         lead = X[..., 0]
         weight = total(lead * lead)
-        lead = lead / nonzero(weight)[..., None]
+        lead = lax.optimization_barrier(lead / nonzero(weight)[..., None])
         return Centre(weight, total(X * lead[..., None], -2), total(self.weigh(self.y) * lead))
 
 

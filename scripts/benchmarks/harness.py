@@ -9,6 +9,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+# The columns of each line that `report` has printed.
+REPORTED = []
+
 
 class Timing(NamedTuple):
     seconds: float
@@ -85,4 +88,5 @@ def report(case, timings, tolerance=1e-2, inexact=(), note=""):
         f"first call {ours.first:.1f} s",
         note,
     )
+    REPORTED.append((case, *filter(None, columns)))
     print(f"  {case:34}", " | ".join(filter(None, columns)), flush=True)

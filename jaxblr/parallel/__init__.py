@@ -1,0 +1,6 @@
+"""Work that is larger than one device: chunks, many devices and many hosts."""
+
+from jaxblr.parallel.datasets import map_datasets
+from jaxblr.parallel.rows import compress_chunks
+
+__all__ = ["compress_chunks", "map_datasets"]

@@ -1,0 +1,73 @@
+"""Work past one device's memory, in float32, beside the same work from arrays on the device."""
+
+import resource
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from benchmarks.exact import by_normal_equations, by_qr, fit, simulate
+from benchmarks.harness import once, race, report
+
+import jaxblr as blr
+
+
+def _compare(case, count, seconds, in_memory, error):
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(
+        f"  {case:34} {seconds:.2f} s | {count / seconds / in_memory:.0%} of the in-memory rate | "
+        f"error {error:.0e} | the process has peaked at {peak:.1f} GB"
+    )
+
+
+def rows(small):
+    """Rows from an iterator that gives one block again and again, so that the answer is known."""
+    n, p = 2**10 if small else 2**22, 8
+    X, y = simulate(n, p, "raw")
+    prior, exact = blr.reference_prior(p), np.linalg.lstsq(X.astype(float), y.astype(float))[0]
+    in_memory = n / race({"": jax.jit(fit)}, prior, jnp.asarray(X), jnp.asarray(y))[""].seconds
+    blr.compress_chunks([(X, y)] * 2)
+    for blocks in [2] if small else [24, 240]:
+        seconds, found = once(blr.compress_chunks, [(X, y)] * blocks)
+        error = np.abs(blr.condition(prior, found).mean - exact)[1:].max() / np.abs(exact).max()
+        _compare(f"{n * blocks:.1e} rows x {p}", n * blocks, seconds, in_memory, error)
+
+
+def datasets(small):
+    """Data sets from overlapping views of one long table, which take no memory of their own."""
+    n, p, most = 50, 4, 100 if small else 10_000_000
+    X, y = simulate(most + n, p, "raw")
+    X, y = (np.lib.stride_tricks.sliding_window_view(part, n, 0) for part in (X, y))
+    X, prior = X.swapaxes(1, 2), blr.reference_prior(p)
+
+    def function(X, y):
+        return fit(prior, X, y)
+
+    some = jnp.asarray(X[: most // 50]), jnp.asarray(y[: most // 50])
+    in_memory = most // 50 / race({"": jax.jit(function)}, *some)[""].seconds
+    for count in [most] if small else [most // 10, most]:
+        timing = race({"": lambda *data: blr.map_datasets(function, *data)}, X[:count], y[:count])[
+            ""
+        ]
+        exact = np.linalg.lstsq(X[count - 1].astype(float), y[count - 1].astype(float))[0]
+        error = np.abs(timing.result[0][-1] - exact)[1:].max() / np.abs(exact).max()
+        _compare(f"{count:.0e} data sets of {n} x {p}", count, timing.seconds, in_memory, error)
+
+
+def floor(small):
+    """`update` on data sets of 100 x 8, beside the time that it takes to read them once."""
+    count = 20 if small else 100_000 if jax.default_backend() == "cpu" else 1_000_000
+    functions = {
+        "jaxblr": jax.jit(fit),
+        "QR": jax.jit(jax.vmap(by_qr, (None, 0, 0))),
+        "normal equations": jax.jit(jax.vmap(by_normal_equations, (None, 0, 0))),
+        "one read": jax.jit(lambda _, X, y: X.sum() + y.sum()),
+    }
+    X, y = map(jnp.asarray, simulate(100, 8, "standardised", (count,)))
+    timings = race(functions, blr.reference_prior(8), X, y)
+    read = timings.pop("one read").seconds
+    share, rate = read / timings["jaxblr"].seconds, (X.nbytes + y.nbytes) / read / 1e9
+    note = f"one read takes {share:.0%} of that, at {rate:.0f} GB/s"
+    report(f"{count} of 100 x 8", timings, note=note)
+
+
+JOBS = [rows, datasets, floor]

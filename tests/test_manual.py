@@ -1,0 +1,43 @@
+"""The manual's examples run, and it names everything that is public."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import jaxblr
+
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    page.name: page.read_text(encoding="utf-8")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+EXAMPLES = {
+    name: re.findall(r"^```python\n(.*?)^```", text, re.S | re.M) for name, text in PAGES.items()
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
+def test_examples_run(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in EXAMPLES[page]:
+        exec(compile(block, page, "exec"), names)
+    assert names["blr"] is jaxblr
+
+
+def test_every_public_name_is_documented():
+    manual = "\n".join(PAGES.values())
+    assert [name for name in jaxblr.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
+
+
+def test_links_lead_somewhere():
+    for name, text in PAGES.items():
+        folder = ROOT if name == "README.md" else ROOT / "docs"
+        for target in re.findall(
+            r"\]\((?!https?:|#)([\w./-]+)", re.sub(r"```.*?```", "", text, flags=re.S)
+        ):
+            assert (folder / target).exists(), f"{name} links to {target}"
