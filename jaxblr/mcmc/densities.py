@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike
 
 from jaxblr.mcmc.parameters import Index, is_distribution, is_family, map_parameters, member
 from jaxblr.numerics.batching import Shape
+from jaxblr.numerics.floats import total
 
 
 def flat(_: Array) -> float:
@@ -57,9 +58,15 @@ class Density:
         return isinstance(self.source, Partial) and self.source.func not in (flat, scale_invariant)
 
     @property
-    def may_have_modes(self) -> bool:
-        """Whether this is a function or a mixture, and so may have several peaks."""
-        return self.hides_support or hasattr(self.source, "mixing_distribution")
+    def is_log_concave(self) -> bool:
+        """Whether it is known to be, which leaves β one mode and light tails given σ."""
+        source = self.source
+        if is_family(
+            source, *(f"{side}TruncatedDistribution" for side in ("Left", "Right", "TwoSided"))
+        ):
+            source = source.base_dist
+        families = "Normal", "Laplace", "Logistic", "HalfNormal", "Exponential", "Uniform"
+        return self.is_normal or is_family(source, *families)
 
     def _support(self) -> Any:
         support = self.source.support if is_distribution(self.source) else None
@@ -126,7 +133,7 @@ class Density:
                 safe = support.feasible_like(x).astype(x.dtype)
                 value = self.source.log_prob(jnp.where(inside[(..., *[None] * joint)], x, safe))
                 value = jnp.where(inside, value, -jnp.inf)
-            return (value.sum(-1) if self.core > joint else value).astype(x.dtype)
+            return (total(value) if self.core > joint else value).astype(x.dtype)
 
     def _of_function(self, x: Array) -> Array:
         def one(point: Array) -> Array:

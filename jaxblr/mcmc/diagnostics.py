@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxblr.exact.inputs import compiled, float_type
+from jaxblr.numerics import floats
+from jaxblr.numerics.batching import Shape, batchwise
 
 MAX_RHAT = 1.01
 MIN_ESS = 400
@@ -73,15 +75,31 @@ class _Cells(NamedTuple):
     folded_order: Int[Array, " cells"]
 
 
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def _flatten(table: Array, index: Array) -> tuple[Array, Array, Shape]:
+    """A batch of tables as one. Under `vmap`, each index would be spelt out in full instead."""
+    batch, cells = jnp.broadcast_shapes(table.shape[:-1], index.shape[:-1]), table.shape[-1]
+    first = cells * jnp.arange(math.prod(batch), dtype=index.dtype).reshape(*batch, 1)
+    return jnp.broadcast_to(table, (*batch, cells)).ravel(), first + index, batch
+
+
+@batchwise
+def _add_at(table: Array, index: Array, weights: Array) -> Array:
+    flat, index, batch = _flatten(table, index)
+    return flat.at[index].add(weights, **_IN_BOUNDS).reshape(*batch, -1)
+
+
 def _tally(index: Array, weights: ArrayLike, cells: int, dtype: np.dtype) -> Array:
-    empty = jnp.zeros(cells, dtype).at[index]
-    return empty.add(weights, mode="promise_in_bounds", wrap_negative_indices=False)
+    return _add_at(jnp.zeros(cells, dtype), index, jnp.atleast_1d(jnp.asarray(weights, dtype)))
 
 
+@batchwise
 def _look_up(table: Array, index: Array) -> Array:
     # Without the barrier, an entry of the table is computed again for each draw that reads it.
-    table = lax.optimization_barrier(table)
-    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    flat, index, _ = _flatten(lax.optimization_barrier(table), index)
+    return flat.at[index].get(**_IN_BOUNDS)
 
 
 def _by_sorting(x: Float[Array, " total"]) -> _Cells:
@@ -121,7 +139,7 @@ def _by_binning(x: Float[Array, " total"]) -> _Cells:
 
 
 def _normal_scores(counts: Array, total: int) -> Array:
-    rank = jnp.cumsum(counts) - (counts - 1) / 2
+    rank = lax.optimization_barrier(jnp.cumsum(counts) - (counts - 1) / 2)
     limit = 1 - 1.25 / (total + 0.25)
     return math.sqrt(2) * lax.erf_inv(
         jnp.clip((2 * rank - total - 1) / (total + 0.25), -limit, limit)
@@ -131,15 +149,15 @@ def _normal_scores(counts: Array, total: int) -> Array:
 def _diagnose(x: Float[Array, "halves length"], rank: Callable[[Array], _Cells]) -> Diagnostics:
     total = x.size
     index, counts, folded_order = rank(x.ravel())
-    index = index.reshape(x.shape)
     folded_counts = _tally(folded_order, counts, len(counts), x.dtype)
     folded = _look_up(_look_up(_normal_scores(folded_counts, total), folded_order), index)
     bulk = _look_up(_normal_scores(counts, total), index)
     below = jnp.cumsum(counts) - counts
     tails = [index < jnp.sum(below <= q * (total - 1), dtype=jnp.int32) for q in (0.05, 0.95)]
-    series = jnp.stack([bulk, x - x[0, 0], *(tail.astype(x.dtype) for tail in tails)])
+    parts = bulk, x - x[0, 0], *tails
+    series = jnp.stack([part.astype(x.dtype).reshape(x.shape) for part in parts])
     sizes, pooled, within = _sizes(series)
-    folded_pooled, folded_within = _variances(folded)[1:]
+    folded_pooled, folded_within = _variances(folded.reshape(x.shape))[1:]
     rhat = jnp.sqrt(jnp.fmax(pooled[0] / within[0], folded_pooled / folded_within))
     # A chain that stands still has ties, which can leave its ranks looking well mixed.
     moves = (x[:, 1:] != x[:, :-1]).any(-1).all() & jnp.isfinite(pooled[1])
@@ -162,8 +180,8 @@ def _sizes(x: Float[Array, "... halves length"]) -> tuple[Array, Array, Array]:
     centred, pooled, within = _variances(x)
     padded = 1 << (2 * length - 1).bit_length()
     spectrum = jnp.fft.rfft(centred, padded)
-    power = jnp.mean(spectrum.real**2 + spectrum.imag**2, -2)
-    covariance = jnp.fft.irfft(power.astype(spectrum.dtype), padded)[..., :length] / length
+    power = floats.total(spectrum * spectrum.conj(), -2)
+    covariance = jnp.fft.irfft(power, padded)[..., :length] / (halves * length)
     count = (length - 1) // 2
     rho = (
         (1 - (within[..., None] - covariance[..., : 2 * count]) / pooled[..., None])

@@ -10,6 +10,7 @@ from jaxblr.exact.belief import Params
 from jaxblr.exact.sampling import sample_predictive
 from jaxblr.mcmc.errors import Mixture
 from jaxblr.mcmc.frame import Frame
+from jaxblr.mcmc.lines import Lines
 from jaxblr.mcmc.local import Tuning
 
 
@@ -18,12 +19,15 @@ class ChainState(NamedTuple):
 
     frame: Frame
     tuning: Tuning
+    lines: Lines | None
     normals: Float[Array, "*batch size chains"]
     uses_local_moves: Bool[Array, "*batch"]
     extra_thinning: Int[Array, "*batch"]
     """The factor by which a data set that mixed slowly was thinned beyond `thin`."""
     has_rival: Bool[Array, "*batch"]
     """Whether the posterior has a second mode, in which half of the chains were started."""
+    misses_tail: Bool[Array, "*batch"]
+    """Whether independence proposals would leave some of the posterior unvisited."""
     status: Int[Array, "*batch"]
     """The status before any draw was made."""
 

@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxblr.exact.status import Status
 from jaxblr.mcmc.frame import Frame
+from jaxblr.mcmc.lines import Lines
 from jaxblr.mcmc.problem import first_failure, guess
-from jaxblr.mcmc.scouts import scout
+from jaxblr.mcmc.scouts import Report, scout
 from jaxblr.mcmc.target import LogDensity
 from jaxblr.numerics.batching import select
 from jaxblr.numerics.floats import einsum, matvec, nonzero
@@ -39,6 +40,8 @@ class Fitted(NamedTuple):
     frame: Frame
     rival: Float[Array, " size"]
     has_rival: Bool[Array, ""]
+    misses_tail: Bool[Array, ""]
+    lines: Lines | None
     status: Int[Array, ""]
 
 
@@ -170,6 +173,7 @@ class _Search(NamedTuple):
     rival_mass: Array
     attempts: Array
     going: Array
+    report: Report
 
 
 def fit_frame(target: LogDensity) -> Fitted:
@@ -179,11 +183,15 @@ def fit_frame(target: LogDensity) -> Fitted:
     nothing = jnp.full_like(first.shift, -jnp.inf)
     start = Mode(first, first.shift, nothing)
 
+    @jax.jit
+    def look(frame: Frame, other: Array) -> Report:
+        return scout(target.around(frame.origin), frame, other, first)
+
     def attempt(search: _Search) -> _Search:
         found = _refine(target, search.start)
         better = (search.attempts == 0) | (found.log_mass > search.best.log_mass)
         best, other = select(better, (found, search.best), (search.best, found))
-        report = scout(target.around(best.frame.origin), best.frame, other.frame.origin, first)
+        report = look(best.frame, other.frame.origin)
         matters = report.misses_other & (other.log_mass > search.rival_mass)
         rival = select(matters, (other.frame.origin, other.log_mass), search[2:4])
         # The new fit starts narrow, so as not to smooth a spike away.
@@ -192,14 +200,18 @@ def fit_frame(target: LogDensity) -> Fitted:
         )
         again = Mode(narrow, best.log_volume - len(first.share) * np.log(32).item(), nothing)
         going = report.has_lead & ((search.attempts == 0) | (better & matters))
-        return _Search(again, best, *rival, search.attempts + 1, going & (search.attempts < 3))
+        return _Search(
+            again, best, *rival, search.attempts + 1, going & (search.attempts < 3), report
+        )
 
-    search = _Search(start, start, first.origin, nothing, jnp.int32(0), jnp.array(True))
+    blank = jax.tree.map(jnp.zeros_like, look.eval_shape(first, first.origin))
+    search = _Search(start, start, first.origin, nothing, jnp.int32(0), jnp.array(True), blank)
     search = lax.while_loop(lambda search: search.going, attempt, search)
     frame = search.best.frame
     rival = frame.backward((search.rival - frame.origin)[:, None])[:, 0]
     has_rival = search.rival_mass > search.best.log_mass + _NEGLIGIBLE
-    return Fitted(frame, rival, has_rival, _judge(target, search.best))
+    code = _judge(target, search.best)
+    return Fitted(frame, rival, has_rival, search.report.misses_tail, search.report.lines, code)
 
 
 def _judge(target: LogDensity, mode: Mode) -> Int[Array, ""]:

@@ -50,7 +50,8 @@ class Gaussian(NamedTuple):
 
     def change(self, at: Anchor, to_beta: Array, to_log_sigma: Array, df: None) -> Array:
         unit = jnp.exp(-at.log_sigma)
-        moved = einsum("ij,jm->im", self.factor * unit, to_beta)
+        # On a CPU, a product fused with the sums after it runs in tiles too small to be fast.
+        moved = lax.optimization_barrier(einsum("ij,jm->im", self.factor * unit, to_beta))
         growth = jnp.sum(moved * (moved / 2 - at.residuals[:, None]), 0)
         of_sigma = self.count * to_log_sigma + self._half(at.residuals, unit) * jnp.expm1(
             -2 * to_log_sigma

@@ -14,6 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxblr.mcmc.chains import Advance, stepwise
+from jaxblr.mcmc.lines import Jump
 from jaxblr.mcmc.metropolis import MetropolisState, decide, metropolis_init, normals_and_slack
 from jaxblr.numerics.batching import aligned, select
 from jaxblr.numerics.floats import diagonal, einsum
@@ -50,10 +51,11 @@ def _times(matrix: Array, columns: Array) -> Array:
 
 
 class Kernel(NamedTuple):
-    """A local move on a log density of columns."""
+    """A local move on a log density of columns, after a `jump` if there is one."""
 
     density: Callable[[Array], Array]
     hamiltonian: bool
+    jump: Jump | None = None
 
     def first_tuning(self, size: int, dtype: Any) -> Tuning:
         step = 0.8 * size**-0.25 if self.hamiltonian else 2.38 / math.sqrt(size)
@@ -69,6 +71,9 @@ class Kernel(NamedTuple):
         self, noise: tuple[Array, Array], old: Walkers, tuning: Tuning
     ) -> tuple[Walkers, Rates]:
         normals, slack = noise
+        if self.jump is not None:
+            first, normals = jnp.split(normals, [self.jump.noise_size])
+            old = self.at(self.jump(first, old.position))
         if self.hamiltonian:
             new, kinetic = self._leap(normals, old, tuning)
         else:
@@ -124,7 +129,8 @@ def local_moves(kernel: Kernel, warmup: int, thin: ArrayLike) -> Advance:
         (size, chains), dtype = walkers.position.shape, walkers.position.dtype
 
         def randomness(key: PRNGKeyArray, steps: int) -> tuple[Array, Array]:
-            normals, slack = normals_and_slack(key, (size + 1, steps, chains), dtype)
+            rows = size + 1 + (0 if kernel.jump is None else kernel.jump.noise_size)
+            normals, slack = normals_and_slack(key, (rows, steps, chains), dtype)
             return normals.swapaxes(0, 1), slack
 
         def move(noise: Any, state: tuple[Walkers, Array, Array]) -> tuple[tuple, Rates]:

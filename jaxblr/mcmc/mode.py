@@ -54,7 +54,7 @@ def posterior_mode(
 def _climb(target: LogDensity, max_steps: int) -> PosteriorMode:
     import optax
 
-    frame, _, _, code = fit_frame(target)
+    frame, *_, code = fit_frame(target)
     target = target.around(frame.origin)
 
     def loss(z: Array) -> Array:

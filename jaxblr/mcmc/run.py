@@ -161,7 +161,8 @@ def _first_pass(
     if total == 0:
         raise ValueError(f"the batch has shape {batch}, with no data set in it")
     steps = min(settings.num_draws * (settings.thin or 1), 2048)
-    limit = chunk_elements() // (settings.num_chains * steps * _cost(problem))
+    # The diagnostics hold several copies of each number.
+    limit = chunk_elements() // (4 * settings.num_chains * steps * _cost(problem))
     chunks = -(-total // even_size(total, limit))
     settings = _with_progress(settings, shown, total * _cost(problem), 1 / chunks)
     if state is not None and state.status.shape != batch:

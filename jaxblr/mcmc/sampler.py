@@ -14,6 +14,7 @@ from jaxblr.mcmc.draws import ChainState, Draws
 from jaxblr.mcmc.fitting import fit_frame
 from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.independence import dispersion, independence
+from jaxblr.mcmc.lines import Jump
 from jaxblr.mcmc.local import Adapting, Kernel, Rates, local_moves
 from jaxblr.mcmc.problem import first_failure
 from jaxblr.mcmc.target import LogDensity
@@ -72,10 +73,12 @@ def start(target: LogDensity, settings: Settings) -> ChainState:
     return ChainState(
         fitted.frame,
         kernel.first_tuning(target.size, target.dtype),
+        fitted.lines,
         jnp.where(in_rival[None], fitted.rival[:, None], jnp.nan),
         jnp.array(settings.method in ("hmc", "random_walk")),
         jnp.int32(1),
         fitted.has_rival,
+        fitted.misses_tail,
         fitted.status,
     )
 
@@ -99,7 +102,7 @@ def sample_independently(
     if not settings.resumed:
         # A chain that lingers anywhere shows that the proposal has too little mass there.
         kept = record.draws[0].size
-        local = state.has_rival | (record.rates.acceptance.mean() < 0.4)
+        local = state.has_rival | state.misses_tail | (record.rates.acceptance.mean() < 0.4)
         local |= _least_ess(draws) < 0.15 * kept
         local |= (draws.status != 0) & _could_converge(settings)
         local &= state.status == 0
@@ -130,9 +133,10 @@ def sample_locally(
     """Warm up and run a local kernel. By default, thin further while that promises to converge."""
     frame = before.state.frame
     target, thin = target.around(frame.origin), settings.thinning(target.size)
-    kernel = Kernel(
-        jax.jit(lambda z: _evaluate(target, frame, z)[0]), settings.method != "random_walk"
-    )
+    density, lines = jax.jit(lambda z: _evaluate(target, frame, z)[0]), before.state.lines
+    hamiltonian = settings.method != "random_walk"
+    jump = Jump(lines, frame, density) if hamiltonian and lines is not None else None
+    kernel = Kernel(density, hamiltonian, jump)
     keys, warmup = jax.random.split(key, _ATTEMPTS + 1), settings.warmup(300)
     normals = _disperse(keys[0], kernel, before.state.normals)
     before = before._replace(state=before.state._replace(normals=normals))
@@ -191,6 +195,7 @@ def _report(target: LogDensity, state: ChainState, record: Record, settings: Set
     p, prior = len(target.anchor.beta), target.prior
     converged = record.diagnostics.converged.all()
     converged &= record.rates.divergence.mean() <= _MAX_DIVERGENCE
+    converged &= ~state.misses_tail | (state.uses_local_moves & (settings.method != "random_walk"))
     converged &= ~state.has_rival | (settings.num_chains > 1)
     values, summaries = record.draws, [record.mean, record.std, *record.diagnostics]
     if prior.knows_sigma:

@@ -4,48 +4,59 @@ A prior at odds with the data can be believed, at the price of a larger σ, for 
 for all of them. Heavy-tailed errors can disown the rows of high leverage.
 """
 
+import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxblr.mcmc.frame import Frame
+from jaxblr.mcmc.lines import Lines, compensated, lines
 from jaxblr.mcmc.target import LogDensity
 from jaxblr.numerics.floats import einsum, matvec
 
 # A point is missed by a frame if the posterior exceeds it there by this much, in logs.
 _EXCESS = 4.0
+# The share of a coefficient's mass and variance that a frame may miss.
+_TOLERATED = 0.02
 
 
 class Report(NamedTuple):
-    """The most promising position that a frame misses, and whether it misses a given other one."""
+    """What a frame misses: a promising position, a given other one, or a coefficient's tail."""
 
     lead: Float[Array, " size"]
     has_lead: Bool[Array, ""]
     misses_other: Bool[Array, ""]
+    misses_tail: Bool[Array, ""]
+    lines: Lines | None
 
 
 def scout(target: LogDensity, frame: Frame, other: Array, first: Frame) -> Report:
     """Scout for a target around the origin of its frame. `first` is that of least squares."""
-    d = len(frame.share)
+    d, p, prior = len(frame.share), target.beta_size, target.prior.beta
+    leads, scanned = [jnp.zeros((d, 1), target.dtype)], None
+    if prior.transform is None:
+        peak = target.beta_walls.nearest(prior.peak(target.anchor.beta))
+        gaps = (peak - frame.origin[:p])[None]
+        if not prior.is_log_concave:
+            scanned, k = lines(peak, frame, first), 3 * min(32, 4 + 256 // p)
+            grid = scanned.place(jnp.asarray((np.arange(k)[:, None] + 0.5) / k, target.dtype))
+            gaps = jnp.concatenate([grid, -2 * frame.origin[None, :p], gaps])
+        # Each coefficient alone, with the others making up for it; then all at the prior's peak.
+        directions = einsum("ik,kj->ij", frame.basis, compensated(frame, p))
+        leads.append((directions[:, None] * gaps[None]).reshape(d, -1))
+        leads.append(jnp.pad(gaps[-1], (0, d - p))[:, None])
     # Least squares may be a mode, or a saddle with another mode beyond it.
-    leads = [(first.origin - frame.origin)[:d, None] * np.array([[1, 2]], target.dtype)]
-    if target.prior.beta.transform is None:
-        leads.append(_towards_prior(target, frame, first))
+    leads.append((first.origin - frame.origin)[:d, None] * np.array([[1, 2]], target.dtype))
     if frame.has_sigma:
         # As σ grows, the conditional mean moves from the data's fit to the prior's centre.
         wider = jnp.array([0.5, 1, 2, 3, 5, 8], target.dtype)
         leads.append(frame.assemble(frame.conditional(wider)[0], wider)[:d])
-    offsets = jnp.concatenate([jnp.zeros_like(leads[0][:, :1]), *leads], 1)
+    offsets = jnp.concatenate(leads, 1)
     if frame.has_sigma:
-        offsets = jnp.concatenate([offsets, jnp.zeros_like(offsets[:1])])
-        squares = target.least_squares.sum_of_squares(
-            target.point(frame.origin[:, None] + offsets).beta
-        )
-        offsets = offsets.at[-1].set(jnp.log(squares / squares[0]) / 2).at[-1, 0].set(0)
-    if target.robust is not None and target.prior.beta.transform is None:
+        offsets = _with_best_sigma(target, frame, offsets)
+    if target.robust is not None and prior.transform is None:
         offsets = jnp.concatenate([offsets, _without_leverage(target, frame)[:, None]], 1)
     offsets = jnp.concatenate([offsets, (other - frame.origin)[:, None]], 1)
 
@@ -55,27 +66,22 @@ def scout(target: LogDensity, frame: Frame, other: Array, first: Frame) -> Repor
     missed = height + jnp.sum(z**2, 0) / 2 > _EXCESS
     promise = jnp.where(missed, height, -jnp.inf)[:-1]
     lead = frame.origin + offsets[:, jnp.argmax(promise)]
-    return Report(lead, promise.max() > -15 - d, missed[-1])
+    misses_tail = jnp.zeros((), bool)
+    if scanned is not None:
+        spread = scanned.width[2:]
+        mass = jnp.exp(promise[1 : 1 + k * p].reshape(k, p) - scanned.log_prob(grid)) / spread
+        share = (mass * (1 + (grid / spread) ** 2)).mean(0) / math.sqrt(2 * math.pi)
+        misses_tail = share.max() > _TOLERATED
+    return Report(lead, promise.max() > -15 - d, missed[-1], misses_tail, scanned)
 
 
-def _towards_prior(target: LogDensity, frame: Frame, first: Frame) -> Float[Array, "d m"]:
-    """All coefficients at the prior's peak, then each alone with the others making up for it."""
-    p, prior = target.beta_size, target.prior.beta
-    here, rows = frame.origin[:p], frame.basis[:p]
-    values = [prior.peak(target.anchor.beta)[None]]
-    if prior.may_have_modes:
-        # Such a prior is scanned over what the data allow, and outwards from the present fit.
-        x = np.linspace(-1, 1, min(48, 2 + 1024 // p), dtype=target.dtype)[:, None]
-        values += [
-            -here[None],
-            first.origin[None, :p]
-            + np.sinh(2.5 * x) * jnp.linalg.norm(first.basis[:p], axis=1)[None],
-            here[None] + 4 * np.sinh(4 * x) * jnp.linalg.norm(rows, axis=1)[None],
-        ]
-    gaps = jax.vmap(target.beta_walls.nearest)(jnp.concatenate(values)) - here[None]
-    directions = einsum("ik,jk->ij", frame.basis, rows / jnp.sum(rows**2, 1, keepdims=True))
-    each = (directions[:, None] * gaps[None]).reshape(len(directions), -1)
-    return jnp.concatenate([jnp.pad(gaps[0], (0, len(directions) - p))[:, None], each], 1)
+def _with_best_sigma(target: LogDensity, frame: Frame, offsets: Float[Array, "d m"]) -> Array:
+    """Give each column the σ that its residuals ask for, relative to the first column's."""
+    offsets = jnp.pad(offsets, [(0, 1), (0, 0)])
+    squares = target.least_squares.sum_of_squares(
+        target.point(frame.origin[:, None] + offsets).beta
+    )
+    return offsets.at[-1].set(jnp.log(jnp.where(squares[0] > 0, squares / squares[0], 1)) / 2)
 
 
 def _without_leverage(target: LogDensity, frame: Frame) -> Float[Array, " size"]:

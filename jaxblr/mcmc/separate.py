@@ -38,8 +38,8 @@ class Separate:
         return any(group.hides_support for group in self.groups)
 
     @property
-    def may_have_modes(self) -> bool:
-        return any(group.may_have_modes for group in self.groups)
+    def is_log_concave(self) -> bool:
+        return all(group.is_log_concave for group in self.groups)
 
     def _each(self, function: Callable[[Density, Array], Any], x: Array) -> list[Any]:
         return [

@@ -138,6 +138,8 @@ def against_nuts(name, prior, sets, n, p, small, df=np.inf):
     samplers = {"NumPyro": numpyro_nuts}
     samplers |= {"BlackJAX": blackjax_nuts} if not small and installed("blackjax") else {}
     ours = timed(functools.partial(run_ours, prior), X, y)
+    # NUTS is timed on part of a large batch: under vmap, more chains only make it wait longer.
+    X, y = (x[: max(1, min(64, 2**17 // (n * p)))] for x in (X, y))
     peers = {peer: timed(with_nuts(nuts, prior), X, y) for peer, nuts in samplers.items()}
     compare(f"{name}, {sets} of {n} x {p}", ours, peers)
 
@@ -156,9 +158,12 @@ def tall(small):
 
 def batch(small):
     """Dozens of data sets that outweigh their prior."""
-    cases = [("Laplace", LAPLACE, 64, 200, 8), ("t", STUDENT, 16, 1000, 32)]
-    for case in cases[: 1 if small else None]:
-        against_nuts(*case, small)
+    against_nuts("Laplace", LAPLACE, 64, 200, 8, small)
+
+
+def columns(small):
+    """Dozens of columns that outweigh their prior."""
+    against_nuts("t", STUDENT, 16, 1000, 32, small)
 
 
 def thousand(small):
@@ -172,29 +177,26 @@ def robust(small):
         blr.independent(dist.Normal(0.0, 2.5), NOISE, blr.student_t_errors(df))
         for df in (4.0, dist.Gamma(2.0, 0.1))
     )
-    cases = [("df 4", fixed, 1), ("df 4", fixed, 32), ("df learned", learned, 32)]
+    cases = [("df 4", fixed, 1), ("df learned", learned, 16)]
     for case in cases[: 1 if small else None]:
         against_nuts(*case, 200, 8, small, df=4)
 
 
 def wide(small):
     """More columns than rows, with a Laplace prior."""
-    for sets in [1] if small else [1, 16]:
-        against_nuts("Laplace", LAPLACE, sets, 20, 40, small)
+    against_nuts("Laplace", LAPLACE, 1, *((6, 8) if small else (20, 40)), small)
 
 
 def positive(small):
     """A positive prior, with about half of the estimates outside it."""
-    for sets in [1] if small else [1, 16]:
-        against_nuts("half-normal", blr.independent(NOISE, NOISE), sets, 200, 8, small)
+    against_nuts("half-normal", blr.independent(NOISE, NOISE), 1, 200, 8, small)
 
 
 def tight(small):
     """A tight prior far from the data."""
-    cases = [(dist.Normal, 1), (dist.Normal, 16), (dist.Laplace, 16)]
-    for family, sets in cases[: 1 if small else None]:
+    for family in [dist.Normal] if small else [dist.Normal, dist.Laplace]:
         prior = blr.independent(family(5.0, 0.01), dist.HalfCauchy(5.0))
-        against_nuts(family.__name__, prior, sets, 200, 8, small)
+        against_nuts(family.__name__, prior, 1, 200, 8, small)
 
 
 GIBBS = """
@@ -293,6 +295,7 @@ JOBS = [
     single,
     tall,
     batch,
+    columns,
     thousand,
     robust,
     wide,

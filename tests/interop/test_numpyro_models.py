@@ -119,3 +119,5 @@ def test_student_t_regression_on_stackloss_agrees_with_nuts():
     df, squares = found["df"][:, None], (y - found["beta"] @ X.T) ** 2 / found["sigma2"][:, None]
     np.testing.assert_allclose(draws.row_precision, ((df + 1) / (df + squares)).mean(0), atol=0.03)
     assert np.argmin(draws.row_precision) == 20
+    errors = draws.sample_predictive(KEY, np.zeros((1, 4)))[..., 0] / np.sqrt(draws.sigma2)
+    assert stats.kstest(stats.t.cdf(errors, draws.df).ravel(), "uniform").pvalue > 0.001

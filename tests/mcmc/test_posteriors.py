@@ -135,13 +135,15 @@ def test_a_positive_prior_given_as_a_function_truncates_the_posterior(rng):
 def test_a_heavy_tailed_prior_in_conflict_is_right_or_flagged(rng):
     X, y = np.ones((N, 1), np.float32), rng.normal(size=N).astype(np.float32)
     locs, scales = (x.reshape(-1, 1) for x in np.meshgrid(np.linspace(0, 1.6, 9), [0.003, 0.05]))
-    draws = blr.run_mcmc(KEY, blr.independent(dist.StudentT(3.0, locs, scales)), X, y)
+    df = np.where(np.arange(18) < 5, 1.0, 3.0)[:, None]
+    draws = blr.run_mcmc(KEY, blr.independent(dist.StudentT(df, locs, scales)), X, y)
     assert np.isin(draws.status, [0, Status.NOT_CONVERGED]).all()
-    assert np.sum(draws.status == 0) >= 10
+    assert np.sum(draws.status == 0) >= 12
+    assert draws.state.misses_tail.any() and draws.state.has_rival.any()
     for k in np.flatnonzero(draws.status == 0):
 
         def posterior(beta, sigma, k=k):
-            prior = stats.t.logpdf(beta, 3, locs[k], scales[k]) - np.log(sigma)
+            prior = stats.t.logpdf(beta, df[k], locs[k], scales[k]) - np.log(sigma)
             return normal_likelihood(X, y, (beta,), sigma) + prior
 
         mean, std = grid_moments(posterior, (-1, 2, 6000), (0.4, 3.5, 150))
@@ -180,6 +182,8 @@ def test_robust_errors_disown_a_cluster_of_high_leverage(rng):
     assert draws.status == 0
     assert_moments(columns(draws), *grid_moments(posterior, (-2, 3, 600), (0.05, 4, 300)))
     assert draws.row_precision[-8:].max() < 0.01 < draws.row_precision[:-8].min()
+    errors = draws.sample_predictive(KEY, np.zeros((1, 1)))[..., 0] / np.sqrt(draws.sigma2)
+    assert stats.kstest(errors.ravel(), stats.t(2).cdf).pvalue > 0.001
 
 
 def student_or_normal(df, loc, scale, x):
