@@ -130,7 +130,7 @@ class Density:
                 value = self.source.log_prob(x)
             else:
                 inside = support(x)
-                safe = support.feasible_like(x).astype(x.dtype)
+                safe = jax.lax.stop_gradient(x)
                 value = self.source.log_prob(jnp.where(inside[(..., *[None] * joint)], x, safe))
                 value = jnp.where(inside, value, -jnp.inf)
             return (total(value) if self.core > joint else value).astype(x.dtype)

@@ -1,10 +1,12 @@
 """The posterior mode."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import block_diag
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxblr.exact.inputs import compiled
@@ -14,9 +16,11 @@ from jaxblr.mcmc.joint import Prior
 from jaxblr.mcmc.problem import first_failure, logdensity
 from jaxblr.mcmc.target import LogDensity, over_batch
 from jaxblr.numerics.batching import select
+from jaxblr.numerics.floats import einsum, matvec
 
 # The gain in log density below which the search has converged.
-_TOLERANCE = 1e-3
+_TOLERANCE = 1e-4
+_MAX_ROUNDS = 50
 
 
 class PosteriorMode(NamedTuple):
@@ -40,6 +44,7 @@ def posterior_mode(
 ) -> PosteriorMode:
     """The maximum of `log_joint` over (β, σ²), by Optax's L-BFGS in whitened coordinates.
 
+    Searches along each parameter alternate with it, since it stalls where a prior has a kink.
     A mode at a kink or on a bound is approached, not hit: a Laplace prior gives no exact zeros.
 
     >>> from jaxblr import reference_prior
@@ -52,46 +57,80 @@ def posterior_mode(
 
 
 def _climb(target: LogDensity, max_steps: int) -> PosteriorMode:
-    import optax
-
     frame, *_, code = fit_frame(target)
-    target = target.around(frame.origin)
+    target, size = target.around(frame.origin), target.size
 
-    def loss(z: Array) -> Array:
-        offsets = frame.forward(z[:, None])[0]
+    def loss(offsets: Float[Array, "size m"]) -> Float[Array, " m"]:
         point = target.point(frame.origin[:, None] + offsets)
         # Without the Jacobians the density is that of (β, σ², ν), whose mode is the one asked for.
         value = target.at(offsets) - point.log_jacobian
         value -= 0 if target.prior.knows_sigma else 2 * point.log_sigma
         value -= 0 if point.log_df is None else point.log_df
-        return jnp.where(jnp.isnan(value[0]), jnp.inf, -value[0])
+        return jnp.where(jnp.isnan(value), jnp.inf, -value)
+
+    basis, inverse = frame.basis, frame.inverse
+    if frame.has_sigma:
+        basis, inverse = block_diag(basis, frame.spread), block_diag(inverse, 1 / frame.spread)
+    units = jnp.diag(1 / jnp.linalg.norm(inverse, axis=0))
+
+    def round_(carry: tuple) -> tuple:
+        x, least, _, rounds = carry
+        x, kinked = _sweep(loss, x, units)
+        # L-BFGS stalls at a kink, so it moves only in the directions that keep to those reached.
+        rows = jnp.where(kinked[:, None], basis / jnp.linalg.norm(basis, axis=1)[:, None], 0)
+        gram = einsum("ik,jk->ij", rows, rows) + jnp.diag(jnp.where(kinked, 1e-6, 1 + 0 * x))
+        free = basis - einsum("ik,lk,lj->ij", basis, rows, jnp.linalg.solve(gram, rows))
+        free = jnp.where(kinked[:, None], 0, free)
+        z, value = _lbfgs(lambda z: loss((x + matvec(free, z))[:, None])[0], 0 * x, max_steps)
+        return x + matvec(free, z), value, least - value, rounds + 1
+
+    def going(carry: tuple[Array, ...]) -> Array:
+        return (carry[2] > _TOLERANCE) & (carry[3] < _MAX_ROUNDS) & (code == 0)
+
+    unknown = jnp.full_like(frame.shift, jnp.inf)
+    start = jnp.zeros(size, target.dtype), unknown, unknown, jnp.int32(0)
+    x, _, gain, _ = lax.while_loop(going, round_, start)
+    point = target.point((frame.origin + x)[:, None])
+    # Where the rows can be fitted exactly, the density grows without bound as σ falls.
+    found = (gain <= _TOLERANCE) & (jnp.abs(point.log_sigma[0] - target.anchor.log_sigma) < 5)
+    code = first_failure((code != 0, code), (~found, Status.NOT_CONVERGED))
+    values = point.beta, target.variance(point), point.df
+    beta, sigma2, df = jax.tree.map(lambda x: jnp.where(code == 0, x[..., 0], jnp.nan), values)
+    return PosteriorMode(beta, sigma2, df, code)
+
+
+def _sweep(loss: Callable[[Array], Array], x: Array, units: Array) -> tuple[Array, Array]:
+    """Minimise along each of `units` in turn, on finer and finer grids. Say which end at a kink."""
+    grid = jnp.linspace(-2, 2, 33, dtype=x.dtype)
+
+    def along(x: Array, unit: Array) -> tuple[Array, Array]:
+        def zoom(x: Array, width: Array) -> tuple[Array, Array]:
+            tries = x[:, None] + unit[:, None] * (width * grid)[None]
+            return tries[:, jnp.argmin(loss(tries))], width
+
+        x = lax.scan(zoom, x, 16.0 ** -jnp.arange(4, dtype=x.dtype))[0]
+        values = loss(x[:, None] + unit[:, None] * jnp.array([[-0.02, 0, 0.02]], x.dtype))
+        return x, values[0] - 2 * values[1] + values[2] > 5 * 0.02**2
+
+    return lax.scan(along, x, units)
+
+
+def _lbfgs(loss: Callable[[Array], Array], z: Array, max_steps: int) -> tuple[Array, Array]:
+    """The best point that L-BFGS reaches before it stops gaining, and its loss."""
+    import optax
 
     solver = optax.lbfgs()
 
     def iterate(carry: tuple) -> tuple:
         z, state, best, least, idle, steps = carry
         value, gradient = jax.value_and_grad(loss)(z)
-        idle = jnp.where(value < least - _TOLERANCE / 100, 0, idle + 1)
+        idle = jnp.where(value < least - _TOLERANCE / 10, 0, idle + 1)
         best, least = select(value <= least, (z, value), (best, least))
         move, state = solver.update(gradient, state, z, value=value, grad=gradient, value_fn=loss)
         state = jax.tree.map(lambda new, old: new.astype(old.dtype), state, carry[1])
         return z + move.astype(z.dtype), state, best, least, idle, steps + 1
 
-    def going(carry: tuple) -> Array:
-        return (carry[4] < 8) & (carry[5] < max_steps) & (code == 0)
-
-    z: Any = jnp.zeros_like(frame.origin)
     with jax.numpy_dtype_promotion("standard"):
         start = z, solver.init(z), z, jnp.full_like(z[0], jnp.inf), jnp.int32(0), jnp.int32(0)
-        _, _, z, least, idle, _ = lax.while_loop(going, iterate, start)
-    # A kink has no small gradient, so the test is that no short move gains. Nor may σ have run off.
-    moves = jnp.concatenate([jnp.eye(len(z), dtype=z.dtype), -jnp.eye(len(z), dtype=z.dtype)])
-    gain = least - jax.vmap(loss)(z[None] + 0.05 * moves).min()
-    offsets = frame.forward(z[:, None])[0]
-    found = (idle >= 8) & (gain < _TOLERANCE)
-    point = target.point(frame.origin[:, None] + offsets)
-    found &= jnp.abs(point.log_sigma[0] - target.anchor.log_sigma) < 5
-    code = first_failure((code != 0, code), (~found, Status.NOT_CONVERGED))
-    values = point.beta, target.variance(point), point.df
-    beta, sigma2, df = jax.tree.map(lambda x: jnp.where(code == 0, x[..., 0], jnp.nan), values)
-    return PosteriorMode(beta, sigma2, df, code)
+        found = lax.while_loop(lambda at: (at[4] < 4) & (at[5] < max_steps), iterate, start)
+    return found[2], found[3]

@@ -123,7 +123,7 @@ def test_mode_agrees_with_scipy_and_flags_a_bad_member(rng):
 
         best = optimize.minimize(loss, np.full(4, 0.1), method="Powell", tol=1e-10)
         found = np.append(mode.beta[k], np.log(mode.sigma2[k]) / 2)
-        assert loss(found) < best.fun + 0.005
+        assert loss(found) < best.fun + 0.002
 
 
 @pytest.mark.parametrize(
