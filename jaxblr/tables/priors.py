@@ -98,7 +98,7 @@ class Prior:
         if isinstance(self.given, Mapping):
             parts = (f"{key}={_shown(value)}" for key, value in self.given.items())
             return ", ".join(parts)
-        return _shown(self.given)
+        return "given in Python" if self.given is None else _shown(self.given)
 
 
 def _shown(part: Any) -> str:

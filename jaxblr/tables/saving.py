@@ -149,7 +149,7 @@ def _rebuild(header: dict[str, Any], archive: zipfile.ZipFile) -> Fit:
         )
         draws: dict[str, Any] = {name: _read(archive, name, shape) for name, shape in shapes}
         if header["prior"] is None:
-            prior = Prior("given in Python", parse_named(header["errors"], ERRORS), "unknown")
+            prior = Prior(None, parse_named(header["errors"], ERRORS), "unknown")
         else:
             prior = resolve(header["prior"], header["errors"], design)
         notes = tuple(header["notes"])

@@ -60,6 +60,9 @@ def to_pandas(table: pa.Table) -> pd.DataFrame:
         return pd.ArrowDtype(kind) if is_text or pa.types.is_integer(kind) else None
 
     def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+        if pa.types.is_dictionary(column.type):
+            # Polars has unsigned indices, which older versions of Arrow do not convert.
+            return column.cast(pa.dictionary(pa.int32(), column.type.value_type))
         return column.cast(pa.large_string()) if column.type == pa.string_view() else column
 
     table = pa.table([plain(column) for column in table.columns], names=table.column_names)

@@ -5,6 +5,7 @@ from scipy import stats
 
 import jaxblr as blr
 from jaxblr.tables import InputError
+from jaxblr.tables.sampled import Sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxblr.tables.DataWarning")
 FORMULA = "y ~ x + z"
@@ -62,7 +63,8 @@ def test_pooling_fits_tiny_groups_and_beats_separate_fits(rng):
 def test_mcmc_under_vague_priors_gives_the_exact_results(frame, tmp_path, same):
     frame.loc[0, "y"] = np.nan
     options = {"by": "site", "precision": "w"}
-    fit, exact = (blr.fit(FORMULA, frame, prior=p, **options) for p in ("normal(0, 1e3)", "flat"))
+    vague = {"*": "normal(0, 1e3)", "z": lambda slope: -(slope**2) / 2e6}
+    fit, exact = (blr.fit(FORMULA, frame, prior=p, **options) for p in (vague, "flat"))
     for view in (lambda f: f.summary(), lambda f: f.contrast({"x": 1}), lambda f: f.predict(frame)):
         found, expected = view(fit), view(exact)
         for name in ("mean", "std", "lower", "upper"):
@@ -72,11 +74,22 @@ def test_mcmc_under_vague_priors_gives_the_exact_results(frame, tmp_path, same):
     np.testing.assert_allclose(*chances, atol=0.04)
 
     fit.save(tmp_path / "fit")
-    loaded = blr.load(tmp_path / "fit")
+    blr.load(tmp_path / "fit").save(tmp_path / "again")
+    loaded = blr.load(tmp_path / "again")
     same(loaded.predict(frame), fit.predict(frame))
     with pytest.raises(InputError, match="holds no rows"):
         loaded.update(frame)
     same(fit.update(frame.iloc[:1]).summary(), fit.summary())
+
+
+def test_predictions_from_draws_have_t_errors_and_none_if_flagged():
+    ones, zeros = np.ones((2, 4, 10_000)), np.zeros(2)
+    draws = Sampled(3 * ones[..., None], 4 * ones, 5 * ones, zeros, zeros, np.array([0, 6]), zeros)
+    found = draws.predict(np.array([1, 0]), np.full((2, 1), 2.0), np.full(2, 0.25), 0.9)
+    law = stats.t(5, 6, 4)
+    values = np.array([found[name] for name in ("mean", "std", "upper")])
+    np.testing.assert_allclose(values[:, 1], [6, law.std(), law.ppf(0.95)], rtol=0.02)
+    assert np.isnan(values[:, 0]).all() and np.isnan(draws.linear(None, 0.9)["mean"][1]).all()
 
 
 @pytest.mark.parametrize(
