@@ -1,7 +1,7 @@
 """Exact draws, by composition."""
 
 import math
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -24,11 +24,13 @@ from jaxblr.numerics.floats import einsum
 from jaxblr.numerics.gamma import standard_gamma
 
 
-class HasParams(Protocol):
-    @property
-    def beta(self) -> Array: ...
-    @property
-    def sigma2(self) -> Array: ...
+@runtime_checkable
+class Predicts(Protocol):
+    """Draws that know the law of their own errors, as those of `run_mcmc` do."""
+
+    def sample_predictive(
+        self, key: PRNGKeyArray, X: ArrayLike, *, precision: ArrayLike | None = None
+    ) -> Array: ...
 
 
 @compiled("num_draws")
@@ -73,40 +75,32 @@ def _correlated_normals(key: PRNGKeyArray, root: Array, shape: Shape) -> Array:
 
 def sample_predictive(
     key: PRNGKeyArray,
-    params: HasParams,
+    params: Params | Predicts,
     X: Float[ArrayLike, "... m p"],
     *,
     precision: ArrayLike | None = None,
 ) -> Float[Array, "... draws m"]:
-    """A new response at each row of X for each draw, with normal noise of variance σ²/precision.
+    """A new response at each row of X for each draw, with noise of variance σ²/precision.
 
-    The batch axes of X broadcast against those of the data sets: all that come before the draws,
-    or before the chains when `params` comes from `run_mcmc`.
+    The batch axes of X broadcast against those of the data sets. The noise is normal, unless
+    `params` comes from `run_mcmc` on a model with other errors.
     """
-    chained = hasattr(params, "status")
-    return _sample_predictive(key, params.beta, params.sigma2, X, precision, chained)
+    if isinstance(params, Predicts):
+        return params.sample_predictive(key, X, precision=precision)
+    return _add_normal_noise(key, *params, X, precision)
 
 
-@compiled("chained")
-def _sample_predictive(
-    key: PRNGKeyArray,
-    beta: Array,
-    sigma2: Array,
-    X: ArrayLike,
-    precision: ArrayLike | None,
-    chained: bool,
+@compiled()
+def _add_normal_noise(
+    key: PRNGKeyArray, beta: Array, sigma2: Array, X: ArrayLike, precision: ArrayLike | None
 ) -> Array:
     dtype = float_type(beta)
-    X, sigma2 = jnp.asarray(X, dtype), jnp.asarray(sigma2, dtype)
+    X, beta, sigma2 = (jnp.asarray(x, dtype) for x in (X, beta, sigma2))
+    if beta.ndim == 1:
+        return _add_normal_noise(key, beta[None], sigma2, X, precision)[..., 0, :]
     check_columns("X", X.shape, beta.shape[-1], 2)
-    draws = beta.shape[-3 if chained else -2 : -1]
-    batch = beta.shape[: beta.ndim - 1 - len(draws)]
     noise = noise_of_rows(X, precision)
-    whole = batch_shape(params=batch, X=X.shape[:-2], precision=noise.shape[:-1])
-    sigma2 = jnp.broadcast_to(sigma2, beta.shape[:-1]).reshape(*batch, -1, 1)
-    beta, X, sigma2, noise = aligned(
-        beta.reshape(*batch, -1, X.shape[-1]), X, sigma2, noise[..., None, :]
-    )
-    normal = jax.random.normal(key, (*whole, beta.shape[-2], X.shape[-2]), dtype)
-    y = einsum("...dp,...mp->...dm", beta, X) + jnp.sqrt(sigma2 * noise) * normal
-    return y.reshape(*whole, *draws, X.shape[-2])
+    batch = batch_shape(params=beta.shape[:-2], X=X.shape[:-2], precision=noise.shape[:-1])
+    beta, X, sigma2, noise = aligned(beta, X, sigma2[..., None], noise[..., None, :])
+    normal = jax.random.normal(key, (*batch, beta.shape[-2], X.shape[-2]), dtype)
+    return einsum("...dp,...mp->...dm", beta, X) + jnp.sqrt(sigma2 * noise) * normal

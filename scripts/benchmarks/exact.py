@@ -70,7 +70,7 @@ def many(small):
             args = blr.reference_prior(p), *map(jnp.asarray, simulate(n, p, kind, (count,)))
             timings, memory = (
                 race(functions, *args, budget=0.4),
-                peak_memory(functions["jaxblr"], *args),
+                peak_memory(jax.jit(blr.update), *args),
             )
             report(f"{count} of {n} x {p}, {kind}", timings, 0.02, ["normal equations"], memory)
 
@@ -85,7 +85,7 @@ def tall(small):
         }
         for kind in KINDS:
             args = blr.reference_prior(p), *map(jnp.asarray, simulate(n, p, kind))
-            timings, memory = race(functions, *args), peak_memory(functions["jaxblr"], *args)
+            timings, memory = race(functions, *args), peak_memory(jax.jit(blr.update), *args)
             report(f"{n} x {p}, {kind}", timings, inexact=["QR"], note=memory)
 
 
@@ -103,7 +103,7 @@ def shared(small):
         report(
             f"{count} on 203 x 8, {kind}",
             race(functions, *args),
-            note=peak_memory(functions["jaxblr"], *args),
+            note=peak_memory(jax.jit(blr.update), *args),
         )
 
 
