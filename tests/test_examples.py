@@ -1,6 +1,10 @@
 """The worked examples, run small."""
 
+import pytest
+
 from scripts.examples import collapsed, last_layer, thompson
+
+pytestmark = pytest.mark.slow
 
 
 def test_training_the_last_layer_improves_held_out_scores():

@@ -14,7 +14,7 @@ import pytest
 
 import jaxblr as blr
 from jaxblr import exact, mcmc, selection
-from tests.oracles import assert_close, dense_posterior, regression
+from tests.oracles import assert_close, assert_promise, dense_posterior, regression
 
 B, N, P = 3, 141, 11
 FUNCTIONS = [
@@ -125,3 +125,16 @@ def test_exact_inference_survives_export(rng):
     stored = jax.export.export(function, platforms=("cpu", "cuda", "tpu"))(X, y).serialize()
     found = jax.export.deserialize(stored).call(X, y)
     assert_close(found[1], dense_posterior(None, None, 0, 0, X[1], y[1]).mean)
+
+
+def test_the_accelerators_branches_run_on_a_cpu(rng, monkeypatch):
+    # Accelerators take larger chunks, and settle the shifts without a loop. These shapes are used
+    # nowhere else, so no program traced for a CPU is picked up.
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, default, **_: default(*args))
+    X, y = regression(rng, 1777, 7, (97,), np.float32, centre=50, noise=0.02)
+    X[1, :, 2], X[2, 0, 1] = X[1, :, 1] + 0.01 * rng.normal(size=1777), np.nan
+    posterior = blr.update(blr.reference_prior(7), X, y)
+    assert blr.status(posterior)[2] == blr.Status.NONFINITE_INPUT
+    for k in (0, 1, 96):
+        assert_promise(posterior[k], X[k], y[k])

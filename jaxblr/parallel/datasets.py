@@ -39,7 +39,7 @@ def map_datasets(
         shapes = [np.shape(array) for array in arrays]
         raise ValueError(f"the arrays need one first axis that is not empty, not shapes {shapes}")
     (total,), mesh = lengths, local_mesh(devices)
-    one = jax.eval_shape(lambda *first: first, *(np.asarray(x[0]) for x in arrays))
+    one = jax.eval_shape(lambda *first: first, *(np.asanyarray(x[0]) for x in arrays))
     result = jax.eval_shape(function, *([] if key is None else [key]), *one)
     require_room(total * size_of(result), host_memory())
 

@@ -59,7 +59,8 @@ def compress_chunks(
 
 def _on_host(chunk: Sequence[Any]) -> Rows:
     """A chunk whose shapes are checked, and none of whose rows are read yet."""
-    rows = Rows(*(None if part is None else np.asarray(part) for part in chunk))
+    parts: list[Any] = [None if part is None else np.asanyarray(part) for part in chunk]
+    rows = Rows(*parts)
     shapes = jax.eval_shape(check_rows, *rows)
     return jax.tree.map(lambda part, like: np.broadcast_to(part, like.shape), rows, shapes)
 
@@ -82,7 +83,7 @@ def _pieces(
             yield piece, (count - length * np.arange(devices)).astype(np.int32)
 
 
-def _cut(rows: slice, devices: int, length: int, axis: int, part: np.ndarray) -> np.ndarray:
+def _cut(rows: slice, devices: int, length: int, axis: int, part: Any) -> Any:
     axis += part.ndim
     some = padded(part[(slice(None),) * axis + (rows,)], devices * length, axis)
     shape = (*part.shape[:axis], devices, length, *part.shape[axis + 1 :])

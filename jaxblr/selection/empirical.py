@@ -70,8 +70,9 @@ def fit_prior(
         if kind == "pooled":
             return fit_pooled(one, flat_intercept, max_steps)
         sums = triangles.as_given(one)
+        given = (sums.factor**2).sum(-2)[int(flat_intercept) :]
         sums = drop_intercept(sums) if flat_intercept else sums
-        V, converged = fit_scales(sums, kind == "columns", standardise, max_steps)
+        V, converged = fit_scales(sums, given, kind == "columns", standardise, max_steps)
         V = jnp.pad(V, (int(flat_intercept), 0), constant_values=jnp.inf)
         return nig(jnp.zeros_like(V), V, 0, 0), converged & jnp.isfinite(sums.log_weight)
 

@@ -20,14 +20,21 @@ def marginalise(design: Array, target: Array) -> tuple[Array, Array]:
 
 
 def fit_scales(
-    data: Sums, each: bool, standardise: bool, max_steps: int
+    data: Sums, given: Float[Array, " p"], each: bool, standardise: bool, max_steps: int
 ) -> tuple[Float[Array, " p"], Bool[Array, ""]]:
-    """The variances of β/σ that maximise the evidence, with p(σ²) ∝ 1/σ²."""
+    """The variances of β/σ that maximise the evidence, with p(σ²) ∝ 1/σ².
+
+    `given` holds the squared norms of the columns before any intercept was taken out of them.
+    """
+    eps = jnp.finfo(given.dtype).eps
     squares = total(data.factor**2, -2)
+    # All that a flat intercept leaves of a constant column is rounding: do not scale that up.
+    constant = squares <= (16 * eps) ** 2 * given
+    factor = jnp.where(constant[None], 0, data.factor)
+    squares = jnp.where(constant, given, squares)
     norms = jnp.sqrt(nonzero(squares if standardise else jnp.full_like(squares, squares.mean())))
     size = nonzero(data.residual + total(data.target**2))
-    design, target = data.factor / norms[None], data.target / jnp.sqrt(size)
-    eps = jnp.finfo(size.dtype).eps
+    design, target = factor / norms[None], data.target / jnp.sqrt(size)
     residual, p = jnp.maximum(data.residual / size, eps**2), len(target)
 
     # In the singular vectors of the design, the evidence of a ridge scale takes O(p).

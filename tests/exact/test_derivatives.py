@@ -11,6 +11,8 @@ import jaxblr as blr
 from jaxblr.numerics.gamma import standard_gamma
 from tests.oracles import assert_close, regression
 
+pytestmark = pytest.mark.slow
+
 P = 3
 
 

@@ -13,6 +13,8 @@ from jaxblr.interop.blackjax import metropolis
 from jaxblr.interop.numpyro_adapters import NormalInverseGamma, collapsed_regression, draw_collapsed
 from tests.oracles import assert_close, dense_posterior, regression
 
+pytestmark = pytest.mark.slow
+
 PRIOR = np.zeros(2), 4 * np.eye(2), 3.0, 2.0
 
 

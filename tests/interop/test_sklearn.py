@@ -10,6 +10,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from jaxblr.interop.sklearn import BayesianRegressor
 
+pytestmark = pytest.mark.slow
+
 X, y = load_diabetes(return_X_y=True)
 
 

@@ -5,6 +5,8 @@ from scipy import optimize, stats
 import jaxblr as blr
 from tests.oracles import assert_close, regression
 
+pytestmark = pytest.mark.slow
+
 
 def test_ridge_finds_the_ratio_of_scikit_learn(dtype):
     datasets, models = (
@@ -54,6 +56,16 @@ def test_scales_are_a_maximum_whatever_the_units(kind, n, p, rng):
     assert_close(
         blr.predict(blr.update(other, X * units, 1e3 * y), X * units).loc[:3] / 1e3, fitted, 5e-3
     )
+
+
+def test_a_constant_column_beside_a_flat_intercept_changes_no_fit(rng):
+    X, y = regression(rng, 40, 5, (4,))
+    X[..., 4] = np.array([0, 0.1, 7.3, -1e3])[:, None]
+    X[..., :4], y[:] = X[0, :, :4], y[0]
+    prior, converged = blr.fit_prior(X, y, kind="ridge", flat_intercept=True)
+    fitted = blr.predict(blr.update(prior, X, y), X).loc
+    assert converged.all()
+    assert_close(fitted, np.tile(fitted[0], (4, 1)), 1e-3)
 
 
 def simulate_groups(rng, count, n):
