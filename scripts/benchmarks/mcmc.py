@@ -287,8 +287,9 @@ def memory(small):
     """Working memory when only summaries are kept."""
     X, y = simulate(1, 200, 8)
     for draws in [2000] if small else [10**4, 10**7]:
-        run = functools.partial(blr.run_mcmc, num_draws=draws, keep_draws=False)
-        print(f"  {draws:<34,}", peak_memory(jax.jit(run), jax.random.key(0), LAPLACE, X, y))
+        options = {"num_draws": draws, "keep_draws": False}
+        run = functools.partial(blr.run_mcmc, jax.random.key(0), LAPLACE, **options)
+        print(f"  {draws:<34,}", peak_memory(jax.jit(run), X, y))
 
 
 JOBS = [
