@@ -9,6 +9,8 @@ import jaxblr as blr
 from jaxblr.mcmc import independence
 from tests.mcmc.oracles import KEY
 
+pytestmark = pytest.mark.slow
+
 SETS, DRAWS = 1000, 19
 
 

@@ -23,6 +23,8 @@ from tests.mcmc.oracles import (
     simulate,
 )
 
+pytestmark = pytest.mark.slow
+
 N = 60
 
 
