@@ -18,7 +18,7 @@ from jaxblr.numerics.batching import (
     take,
     with_rank,
 )
-from jaxblr.numerics.floats import largest, matvec, total
+from jaxblr.numerics.floats import largest, matvec, stack_rows, total
 from jaxblr.numerics.triangle import Solution, Triangle, is_first, shift_rows, with_batch_rank
 
 
@@ -119,9 +119,16 @@ def assess(
 
 
 def _solve_whole(factor: Array, target: Array, x_shift: Array, y_shift: Array) -> Solution:
-    shifted = solve_rows(factor, target[..., None, :])[..., 0, :]
+    if factor.shape[:-1] == target.shape:
+        # One call, since JAX 0.10 can hang when batched LAPACK calls run side by side.
+        identity = jnp.eye(factor.shape[-1], dtype=factor.dtype)
+        solved = solve_rows(factor, stack_rows(identity, target[..., None, :]))
+        inverse, shifted = solved[..., :-1, :], solved[..., -1, :]
+    else:
+        inverse = inverse_columns(factor)
+        shifted = solve_rows(factor, target[..., None, :])[..., 0, :]
     squares, row = total(factor**2, -2), factor[..., 0, :]
-    spread = variances(inverse_columns(factor), x_shift[..., None, :])
+    spread = variances(inverse, x_shift[..., None, :])
     return assess(shifted, *spread, squares, row, target, x_shift, y_shift)
 
 
