@@ -35,8 +35,8 @@ class ChainState(NamedTuple):
 class Draws(NamedTuple):
     """Posterior draws, their summaries, and a status for each data set: 0 when converged.
 
-    The summaries have one entry for each coefficient, then σ², then ν if it is learned.
-    With `keep_draws=False`, `beta`, `sigma2` and `df` are None.
+    The summaries have one entry for each coefficient, then σ², then ν or the global scale if it is
+    learned. With `keep_draws=False`, `beta`, `sigma2`, `df` and `global_scale` are None.
     """
 
     beta: Float[Array, "*batch chains draws p"]
@@ -57,6 +57,8 @@ class Draws(NamedTuple):
     state: ChainState
     errors: Mixture | None = None
     """The law of the unknown row precisions, if there are any."""
+    global_scale: Float[Array, "*batch chains draws"] | None = None
+    """The global scale τ of `lasso` or `horseshoe`."""
 
     @property
     def params(self) -> Params:

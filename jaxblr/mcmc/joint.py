@@ -1,10 +1,11 @@
 """The joint density of the data and the parameters."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxblr.exact.belief import NIG, Params
 from jaxblr.exact.inputs import batch_shape, check_columns, check_rows, compiled
@@ -18,12 +19,27 @@ from jaxblr.numerics.special import LOG_2PI
 Prior = NIG | IndependentPrior
 
 
+class HierarchicalPrior(ABC):
+    """A prior with unknowns of its own, which brings the kernel that `run_mcmc` runs for it."""
+
+    @abstractmethod
+    def run(
+        self, key: PRNGKeyArray, data: tuple, state: Any, settings: Any, shown: bool | None
+    ) -> Any:
+        """The `Draws` for `data = (X, y, precision, mask)`, which are not yet checked."""
+
+
 def check_prior(prior: Any, rows: Rows) -> Prior:
     """The prior in the floating type of the rows, once it is known to fit them."""
     if isinstance(prior, NIG):
         check_columns("X", rows.X.shape, prior.num_coefficients, 2)
     elif isinstance(prior, IndependentPrior):
         prior.check_columns(rows.X.shape[-1])
+    elif isinstance(prior, HierarchicalPrior):
+        raise TypeError(
+            "this prior has unknown scales, so it has no density of (beta, sigma2) alone and no "
+            "useful mode. Use run_mcmc, or its model in jaxblr.interop.numpyro_models."
+        )
     else:
         raise TypeError(
             f"the prior must come from nig() or independent(), not be a {type(prior).__name__}"

@@ -14,7 +14,7 @@ from jaxblr.exact.inputs import check_rows, compiled
 from jaxblr.mcmc import sampler
 from jaxblr.mcmc.diagnostics import MIN_DRAWS
 from jaxblr.mcmc.draws import ChainState, Draws
-from jaxblr.mcmc.joint import Prior
+from jaxblr.mcmc.joint import HierarchicalPrior, Prior
 from jaxblr.mcmc.problem import Problem, first_failure, prepare
 from jaxblr.mcmc.progress import reporting
 from jaxblr.mcmc.sampler import Settings
@@ -35,7 +35,7 @@ _LONG = 2**26
 
 def run_mcmc(
     key: PRNGKeyArray,
-    prior: Prior,
+    prior: Prior | HierarchicalPrior,
     X: Float[ArrayLike, "... n p"],
     y: Float[ArrayLike, "... n"],
     num_chains: int = 4,
@@ -54,7 +54,8 @@ def run_mcmc(
     """Draw from the posterior of each data set, with no tuning asked of the caller.
 
     Check `.status`: it is 0 only where R-hat is under 1.01 and there are 400 effective draws, in
-    the bulk and in the tails of every parameter.
+    the bulk and in the tails of every parameter. `lasso` and `horseshoe` bring their own Gibbs
+    sampler, which is thinned as far as it needs unless `thin` is given.
 
     Args:
         method: "auto" tries independence proposals, and gives each data set that they do not fit
@@ -77,10 +78,12 @@ def run_mcmc(
         raise ValueError(f"method must be one of {get_args(Method)}, not {method!r}")
     if return_row_precision and getattr(prior, "row_precision", None) is None:
         raise ValueError("return_row_precision needs a prior with unknown row_precision")
-    if state is not None and not isinstance(state, ChainState):
-        raise TypeError("state must be the .state of an earlier run")
+    if not isinstance(prior, HierarchicalPrior) and not isinstance(state, ChainState | None):
+        raise TypeError("state must be the .state of an earlier run with this prior")
     settings = Settings(
-        _count("num_chains", num_chains, 1) if state is None else state.normals.shape[-1],
+        state.normals.shape[-1]
+        if isinstance(state, ChainState)
+        else _count("num_chains", num_chains, 1),
         _count("num_draws", num_draws, MIN_DRAWS),
         None if num_warmup is None else _count("num_warmup", num_warmup, 0),
         None if thin is None else _count("thin", thin, 1),
@@ -90,6 +93,8 @@ def run_mcmc(
         state is not None,
     )
     shown = False if isinstance(_probe(key), jax.core.Tracer) else progress
+    if isinstance(prior, HierarchicalPrior):
+        return prior.run(key, (X, y, precision, mask), state, settings, shown)
 
     with reporting("sampling", 1, bool(shown)):
         draws, problem = _first_pass(
@@ -122,11 +127,11 @@ def _count(name: str, value: Any, least: int) -> int:
     return count
 
 
-def _rebatch(tree: Any, old: Shape, new: Shape) -> Any:
+def rebatch(tree: Any, old: Shape, new: Shape) -> Any:
     return jax.tree.map(lambda x: x.reshape(new + x.shape[len(old) :]), tree)
 
 
-def _with_progress(settings: Settings, shown: bool | None, work: int, share: float) -> Settings:
+def with_progress(settings: Settings, shown: bool | None, work: int, share: float) -> Settings:
     """Report progress if asked to, or if the work on one draw of each chain makes a long run."""
     long = work * settings.num_chains * settings.num_draws * (settings.thin or 1) >= _LONG
     return settings._replace(progress=share if (long if shown is None else shown) else 0.0)
@@ -137,11 +142,11 @@ def _cost(problem: Problem) -> int:
     return problem.least_squares.target.shape[-1] + 2 + rows
 
 
-def _each(function: Any, numbers: Array, *rest: Any) -> Any:
+def each(function: Any, numbers: Array, *rest: Any) -> Any:
     """`vmap`, but for a single data set, whose loops are faster without it."""
     if len(numbers) > 1:
         return jax.vmap(function)(numbers, *rest)
-    return _rebatch(function(*_rebatch((numbers, *rest), (1,), ())), (), (1,))
+    return rebatch(function(*rebatch((numbers, *rest), (1,), ())), (), (1,))
 
 
 @compiled("settings", "shown")
@@ -164,10 +169,10 @@ def _first_pass(
     # The diagnostics hold several copies of each number.
     limit = chunk_elements() // (4 * settings.num_chains * steps * _cost(problem))
     chunks = -(-total // even_size(total, limit))
-    settings = _with_progress(settings, shown, total * _cost(problem), 1 / chunks)
+    settings = with_progress(settings, shown, total * _cost(problem), 1 / chunks)
     if state is not None and state.status.shape != batch:
         raise ValueError(f"state has batch shape {state.status.shape}, but the data have {batch}")
-    states = _rebatch(state, batch, (total,))
+    states = rebatch(state, batch, (total,))
 
     def of_set(number: Array, state: ChainState | None) -> Draws:
         target = problem.target(number)
@@ -188,9 +193,9 @@ def _first_pass(
         return sampler.pending(jax.eval_shape(run, *arguments), state)
 
     def of_chunk(sets: Window) -> Draws:
-        return _each(of_set, sets.indices, jax.tree.map(lambda x: x[sets.indices], states))
+        return each(of_set, sets.indices, jax.tree.map(lambda x: x[sets.indices], states))
 
-    return _rebatch(map_windows(of_chunk, total, limit), (total,), batch), problem._replace(
+    return rebatch(map_windows(of_chunk, total, limit), (total,), batch), problem._replace(
         rows=None
     )
 
@@ -214,8 +219,8 @@ def _second_pass(
 ) -> Draws:
     problem = problem._replace(rows=None if X is None else check_rows(X, y, precision, mask))
     batch, total = problem.batch_shape, math.prod(problem.batch_shape)
-    settings = _with_progress(settings, shown, 256 * total * _cost(problem), 1.0)
-    draws = _rebatch(draws, batch, (total,))
+    settings = with_progress(settings, shown, 256 * total * _cost(problem), 1.0)
+    draws = rebatch(draws, batch, (total,))
     first, states = jax.tree.map(lambda x: x[0], draws), draws.state
 
     def of_set(number: Array, state: ChainState) -> Draws:
@@ -224,9 +229,9 @@ def _second_pass(
         return sampler.sample_locally(own, problem.target(number), before, settings)
 
     def of_group(numbers: Array) -> Draws:
-        return _each(of_set, numbers, jax.tree.map(lambda x: x[numbers], states))
+        return each(of_set, numbers, jax.tree.map(lambda x: x[numbers], states))
 
     if total == 1:
-        return _rebatch(of_group(jnp.zeros(1, jnp.int32)), (1,), batch)
+        return rebatch(of_group(jnp.zeros(1, jnp.int32)), (1,), batch)
     needed = sampler.needs_local_moves(draws)
-    return _rebatch(redo_where(needed, of_group, draws, _group(total)), (total,), batch)
+    return rebatch(redo_where(needed, of_group, draws, _group(total)), (total,), batch)

@@ -1,0 +1,138 @@
+"""Global-local priors: βⱼ ~ N(0, (σ τ λⱼ / sⱼ)²), with a law for the local scales λⱼ."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import register_dataclass
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+from jaxblr.exact.inputs import batch_shape
+from jaxblr.mcmc.draws import Draws
+from jaxblr.mcmc.joint import HierarchicalPrior
+from jaxblr.mcmc.sampler import Settings
+from jaxblr.numerics.batching import Shape
+
+Unpenalised = Literal["intercept"] | int | Sequence[int] | None
+_STATIC = {"static": True}
+
+
+@register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ShrinkagePrior(HierarchicalPrior):
+    """What `lasso` and `horseshoe` return. `scale`, `a` and `b` may differ across a batch."""
+
+    scale: Any
+    a: Any
+    b: Any
+    family: str = dataclasses.field(metadata=_STATIC)
+    unpenalised: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    checks_intercept: bool = dataclasses.field(metadata=_STATIC)
+    standardise: bool = dataclasses.field(metadata=_STATIC)
+
+    @property
+    def batch_shape(self) -> Shape:
+        return batch_shape(scale=jnp.shape(self.scale), a=jnp.shape(self.a), b=jnp.shape(self.b))
+
+    def columns(self, p: int) -> tuple[np.ndarray, np.ndarray]:
+        """Which of p columns are unpenalised, and which are shrunk."""
+        if any(not -p <= j < p for j in self.unpenalised):
+            raise ValueError(f"unpenalised is {list(self.unpenalised)}, but X has {p} columns")
+        flat = np.isin(np.arange(p), [j % p for j in self.unpenalised])
+        if flat.all():
+            raise ValueError(
+                f"all {p} columns of X are unpenalised, so the {self.family} has nothing to "
+                "shrink: pass unpenalised=None, or use reference_prior"
+            )
+        return np.flatnonzero(flat), np.flatnonzero(~flat)
+
+    def run(
+        self, key: PRNGKeyArray, data: tuple, state: Any, settings: Settings, shown: bool | None
+    ) -> Draws:
+        raise NotImplementedError
+
+
+def lasso(
+    scale: ArrayLike = 1.0,
+    *,
+    unpenalised: Unpenalised = "intercept",
+    standardise: bool = True,
+    a: ArrayLike = 0.0,
+    b: ArrayLike = 0.0,
+) -> ShrinkagePrior:
+    """The Bayesian lasso: βⱼ ~ Laplace(0, σ τ / sⱼ), with τ ~ half-Cauchy(0, `scale`).
+
+    It shrinks every coefficient by a like amount, which suits many small effects. The arguments
+    are those of `horseshoe`.
+
+    >>> lasso(unpenalised=[0, -1]).columns(4)
+    (array([0, 3]), array([1, 2]))
+    """
+    return _prior("lasso", scale, unpenalised, standardise, a, b)
+
+
+def horseshoe(
+    scale: ArrayLike = 1.0,
+    *,
+    unpenalised: Unpenalised = "intercept",
+    standardise: bool = True,
+    a: ArrayLike = 0.0,
+    b: ArrayLike = 0.0,
+) -> ShrinkagePrior:
+    """The horseshoe: βⱼ ~ N(0, (σ τ λⱼ / sⱼ)²), with λⱼ and τ / `scale` standard half-Cauchy.
+
+    It pulls small coefficients to zero and leaves large ones alone, which suits a few large
+    effects among many columns.
+
+    Args:
+        scale: The prior median of the global scale τ.
+        unpenalised: The numbers of the columns whose coefficients are flat, or None. The default
+            is column 0, and requires it to be constant.
+        standardise: Take sⱼ as the root mean square of what the unpenalised columns leave of
+            column j, so that its units do not matter. Beside an intercept, that is its standard
+            deviation. False takes sⱼ = 1. Either way, β is for the columns as given.
+        a, b: σ² ~ IG(a, b). By default p(σ²) ∝ 1/σ².
+
+    >>> horseshoe().columns(3)
+    (array([0]), array([1, 2]))
+    """
+    return _prior("horseshoe", scale, unpenalised, standardise, a, b)
+
+
+def _prior(
+    family: str, scale: Any, unpenalised: Any, standardise: bool, a: Any, b: Any
+) -> ShrinkagePrior:
+    numbers = _number("scale", scale, False), _number("a", a, True), _number("b", b, True)
+    default = isinstance(unpenalised, str) and unpenalised == "intercept"
+    columns = (0,) if default else _column_numbers(unpenalised)
+    return ShrinkagePrior(*numbers, family, columns, default, bool(standardise))
+
+
+def _number(name: str, value: Any, may_be_zero: bool) -> Any:
+    """Arrays of JAX are checked on the device, and give a status."""
+    if isinstance(value, jax.Array):
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be a number or an array of numbers, not {value!r}")
+    if not (np.isfinite(array) & (array >= 0 if may_be_zero else array > 0)).all():
+        sign = "non-negative" if may_be_zero else "positive"
+        raise ValueError(f"{name} must be {sign} and finite, not {value}")
+    return array if array.ndim else float(array)
+
+
+def _column_numbers(given: Any) -> tuple[int, ...]:
+    try:
+        items = [] if given is None else np.atleast_1d(given).tolist()
+        if any(isinstance(item, bool) for item in items):
+            raise TypeError
+        return tuple(sorted({operator.index(item) for item in items}))
+    except TypeError:
+        raise TypeError(
+            f'unpenalised must be "intercept", None or column numbers, not {given!r}. '
+            "The numbers are static under jit, and np.flatnonzero gives those of a mask."
+        ) from None
