@@ -61,6 +61,8 @@ def to_arviz(
     if getattr(draws, "df", None) is not None:
         nu = arranged(draws.df, 0)
         posterior["df"] = dims, nu
+    if getattr(draws, "global_scale", None) is not None:
+        posterior["global_scale"] = dims, arranged(draws.global_scale, 0)
     groups: dict[str, Variables] = {"posterior": posterior}
     if (X is None) != (y is None):
         raise ValueError("give both X and y, or neither")

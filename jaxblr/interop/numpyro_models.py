@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jaxtyping import Array, ArrayLike, Float
@@ -27,10 +28,12 @@ from jaxblr.mcmc.joint import Prior, check_prior
 from jaxblr.mcmc.parameters import is_distribution
 from jaxblr.mcmc.priors import IndependentPrior
 from jaxblr.mcmc.separate import Separate
-from jaxblr.numerics.floats import matvec, nonzero
+from jaxblr.numerics.floats import einsum, matvec, nonzero
 from jaxblr.numerics.rows import Rows
+from jaxblr.selection.shrinkage import ShrinkagePrior
+from jaxblr.selection.shrinkage.scales import FAMILIES
 
-__all__ = ["independent_model", "nig_model"]
+__all__ = ["horseshoe_model", "independent_model", "lasso_model", "nig_model"]
 
 
 def nig_model(
@@ -89,11 +92,81 @@ def independent_model(
     _observe(rows, y is not None, beta, sigma, df)
 
 
-def _one_data_set(prior: Prior, X: Any, y: Any, precision: Any, mask: Any) -> Rows:
-    rows = check_rows(
-        X, jnp.zeros_like(jnp.asarray(X)[..., 0]) if y is None else y, precision, mask
-    )
-    if rows.batch_shape or check_prior(prior, rows).batch_shape:
+def lasso_model(
+    prior: ShrinkagePrior,
+    X: Float[ArrayLike, "n p"],
+    y: Float[ArrayLike, " n"] | None = None,
+    *,
+    precision: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+) -> None:
+    """The model of a prior from `lasso`, non-centred: βⱼ = σ τ zⱼ / sⱼ with zⱼ ~ Laplace(0, 1).
+
+    The sites are `z`, `global_scale`, `sigma2`, `unpenalised` if any column is, `beta` and `y`.
+    """
+    _shrinkage("lasso", prior, _one_data_set(prior, X, y, precision, mask), y is not None)
+
+
+def horseshoe_model(
+    prior: ShrinkagePrior,
+    X: Float[ArrayLike, "n p"],
+    y: Float[ArrayLike, " n"] | None = None,
+    *,
+    precision: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+) -> None:
+    """The model of a prior from `horseshoe`, non-centred: βⱼ = σ τ λⱼ zⱼ / sⱼ with zⱼ ~ N(0, 1).
+
+    The sites are those of `lasso_model`, and `local_scale` for λ.
+    """
+    _shrinkage("horseshoe", prior, _one_data_set(prior, X, y, precision, mask), y is not None)
+
+
+def _shrinkage(family: str, prior: ShrinkagePrior, rows: Rows, observed: bool) -> None:
+    if getattr(prior, "family", None) != family:
+        raise TypeError(f"{family}_model takes a prior from {family}()")
+    flat, shrunk = prior.columns(rows.X.shape[-1])
+    # Where the data are constants of the program, no gradient repeats this work.
+    with jax.ensure_compile_time_eval():
+        spread, scale = _column_scales(prior, rows, flat, shrunk)
+        proper = (prior.a > 0) & (prior.b > 0)
+    if isinstance(proper, jax.core.Tracer) or not proper:
+        sigma2 = numpyro.sample("sigma2", dist.ImproperUniform(constraints.positive, (), ()))
+        numpyro.factor("sigma2_prior", -(prior.a + 1) * jnp.log(sigma2) - prior.b / sigma2)
+    else:
+        sigma2 = numpyro.sample("sigma2", dist.InverseGamma(prior.a, prior.b))
+    tau = numpyro.sample("global_scale", dist.HalfCauchy(scale))
+    standard = dist.Laplace() if family == "lasso" else dist.Normal()
+    z = numpyro.sample("z", standard.expand(shrunk.shape).to_event())
+    if family == "horseshoe":
+        z *= numpyro.sample("local_scale", dist.HalfCauchy().expand(shrunk.shape).to_event())
+    beta = jnp.sqrt(sigma2) * tau * z / spread
+    if len(flat):
+        free = numpyro.sample("unpenalised", dist.ImproperUniform(constraints.real, (), flat.shape))
+        beta, order = jnp.concatenate([free, beta]), np.concatenate([flat, shrunk])
+        beta = beta[np.argsort(order)] if flat[-1] >= len(flat) else beta
+    _observe(rows, observed, numpyro.deterministic("beta", beta), jnp.sqrt(sigma2))
+
+
+def _column_scales(
+    prior: ShrinkagePrior, rows: Rows, flat: np.ndarray, shrunk: np.ndarray
+) -> tuple[Array, Array]:
+    """Each sⱼ, and the prior median of τ."""
+    X, count = rows.weigh(rows.X), rows.totals()[0]
+    left, basis = X[:, shrunk], jnp.linalg.qr(X[:, flat])[0]
+    left -= einsum("nf,mf,mj->nj", basis, basis, left)
+    norms = jnp.linalg.norm(left, axis=0)
+    spread = norms / jnp.sqrt(count) if prior.standardise else jnp.ones_like(norms)
+    default = FAMILIES[prior.family].default_scale(count, norms / spread)
+    return spread, default if prior.scale is None else prior.scale
+
+
+def _one_data_set(prior: Prior | ShrinkagePrior, X: Any, y: Any, precision: Any, mask: Any) -> Rows:
+    with jax.ensure_compile_time_eval():
+        y = jnp.zeros_like(jnp.asarray(X)[..., 0]) if y is None else y
+        rows = check_rows(X, y, precision, mask)
+    checked = prior if isinstance(prior, ShrinkagePrior) else check_prior(prior, rows)
+    if rows.batch_shape or checked.batch_shape:
         raise ValueError("a NumPyro model is for one data set: index the batch, or use jax.vmap")
     return rows
 

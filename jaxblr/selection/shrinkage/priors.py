@@ -16,6 +16,7 @@ from jaxblr.mcmc.draws import Draws
 from jaxblr.mcmc.joint import HierarchicalPrior
 from jaxblr.mcmc.sampler import Settings
 from jaxblr.numerics.batching import Shape
+from jaxblr.selection.shrinkage.run import run
 
 Unpenalised = Literal["intercept"] | int | Sequence[int] | None
 _STATIC = {"static": True}
@@ -36,7 +37,8 @@ class ShrinkagePrior(HierarchicalPrior):
 
     @property
     def batch_shape(self) -> Shape:
-        return batch_shape(scale=jnp.shape(self.scale), a=jnp.shape(self.a), b=jnp.shape(self.b))
+        scale = () if self.scale is None else jnp.shape(self.scale)
+        return batch_shape(scale=scale, a=jnp.shape(self.a), b=jnp.shape(self.b))
 
     def columns(self, p: int) -> tuple[np.ndarray, np.ndarray]:
         """Which of p columns are unpenalised, and which are shrunk."""
@@ -53,11 +55,11 @@ class ShrinkagePrior(HierarchicalPrior):
     def run(
         self, key: PRNGKeyArray, data: tuple, state: Any, settings: Settings, shown: bool | None
     ) -> Draws:
-        raise NotImplementedError
+        return run(key, self, data, state, settings, shown)
 
 
 def lasso(
-    scale: ArrayLike = 1.0,
+    scale: ArrayLike | None = None,
     *,
     unpenalised: Unpenalised = "intercept",
     standardise: bool = True,
@@ -67,7 +69,8 @@ def lasso(
     """The Bayesian lasso: βⱼ ~ Laplace(0, σ τ / sⱼ), with τ ~ half-Cauchy(0, `scale`).
 
     It shrinks every coefficient by a like amount, which suits many small effects. The arguments
-    are those of `horseshoe`.
+    are those of `horseshoe`, but the default `scale` is 1/√k for k standardised shrunk columns,
+    which expects a signal about as large as the noise.
 
     >>> lasso(unpenalised=[0, -1]).columns(4)
     (array([0, 3]), array([1, 2]))
@@ -76,7 +79,7 @@ def lasso(
 
 
 def horseshoe(
-    scale: ArrayLike = 1.0,
+    scale: ArrayLike | None = None,
     *,
     unpenalised: Unpenalised = "intercept",
     standardise: bool = True,
@@ -89,7 +92,8 @@ def horseshoe(
     effects among many columns.
 
     Args:
-        scale: The prior median of the global scale τ.
+        scale: The prior median of the global scale τ. By default 1/√(n k) for k standardised
+            shrunk columns, which expects about √k of them to matter.
         unpenalised: The numbers of the columns whose coefficients are flat, or None. The default
             is column 0, and requires it to be constant.
         standardise: Take sⱼ as the root mean square of what the unpenalised columns leave of
@@ -106,7 +110,8 @@ def horseshoe(
 def _prior(
     family: str, scale: Any, unpenalised: Any, standardise: bool, a: Any, b: Any
 ) -> ShrinkagePrior:
-    numbers = _number("scale", scale, False), _number("a", a, True), _number("b", b, True)
+    scale = None if scale is None else _number("scale", scale, False)
+    numbers = scale, _number("a", a, True), _number("b", b, True)
     default = isinstance(unpenalised, str) and unpenalised == "intercept"
     columns = (0,) if default else _column_numbers(unpenalised)
     return ShrinkagePrior(*numbers, family, columns, default, bool(standardise))
