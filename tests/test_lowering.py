@@ -49,6 +49,7 @@ def argument(name, function, X, y):
         "params": lambda: blr.Params(X[:, 0], jnp.exp(y[:, 0])),
         "state": lambda: blr.metropolis_init(y[1, :P], density),
         "density": lambda: blr.logdensity(prior(), X[0], y[0]),
+        "scores": lambda: [blr.loo_score(prior(), X, y)] * 2,
     }
     assert name in makers, f"give {function} a value for its parameter {name}"
     return makers[name]()
