@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxblr.numerics.batching import Shape
-from jaxblr.numerics.memory import device_memory, require_room, size_of
+from jaxblr.numerics.memory import device_memory, require_room, size_of, staged
 from jaxblr.numerics.rows import Rows
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,11 +19,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def _array(value: Any) -> Any:
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("JAX ignores the mask of a masked array: pass its data, and `mask=`")
-    if isinstance(value, jax.Array | np.ndarray):
+    if isinstance(value, np.ndarray):
+        return staged(value)
+    if isinstance(value, jax.Array):
         return value
     if type(value) in (list, tuple, range):
         return jnp.asarray(value)
-    return np.asarray(value) if hasattr(value, "__array__") else value
+    return staged(np.asarray(value)) if hasattr(value, "__array__") else value
 
 
 def compiled(*static: str) -> Callable[[Function], Function]:

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxblr.exact.inputs import check_rows
 from jaxblr.exact.statistics import Statistics, compress, merge
 from jaxblr.numerics.batching import aligned
-from jaxblr.numerics.memory import size_of
+from jaxblr.numerics.memory import host_copy, size_of
 from jaxblr.numerics.rows import Rows
 from jaxblr.parallel.placement import chunk_bytes, exchange, local_mesh, own_share, padded, sharded
 
@@ -42,7 +42,7 @@ def compress_chunks(
     if y is None and (hasattr(X, "shape") or precision is not None or mask is not None):
         raise ValueError("give either the arrays X and y, or one iterable of chunks alone")
     mesh = local_mesh(devices)
-    chunks = map(_on_host, X if y is None else [(X, y, precision, mask)])
+    chunks = map(on_host, X if y is None else [(X, y, precision, mask)])
     total = None
     for piece, counts in _pieces(
         chunks, mesh.size, chunk_bytes(memory), across_hosts and y is not None
@@ -57,7 +57,7 @@ def compress_chunks(
     return jax.tree.map(jnp.asarray, functools.reduce(merge, parts))
 
 
-def _on_host(chunk: Sequence[Any]) -> Rows:
+def on_host(chunk: Sequence[Any]) -> Rows:
     """A chunk whose shapes are checked, and none of whose rows are read yet."""
     parts: list[Any] = [None if part is None else np.asanyarray(part) for part in chunk]
     rows = Rows(*parts)
@@ -87,7 +87,8 @@ def _cut(rows: slice, devices: int, length: int, axis: int, part: Any) -> Any:
     axis += part.ndim
     some = padded(part[(slice(None),) * axis + (rows,)], devices * length, axis)
     shape = (*part.shape[:axis], devices, length, *part.shape[axis + 1 :])
-    return np.moveaxis(some.reshape(shape), axis, 0)
+    # A copy, since an iterator may fill the same arrays again while this piece runs.
+    return host_copy(np.moveaxis(some.reshape(shape), axis, 0))
 
 
 @functools.cache

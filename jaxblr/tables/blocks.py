@@ -1,18 +1,16 @@
-"""Run the core on arrays that live on the host, in blocks of a few fixed shapes."""
+"""Where tables are computed, and in which precision."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
-import numpy as np
 
-Tree = TypeVar("Tree")
-BLOCK_NUMBERS = 2**20
+from jaxblr.parallel import blocks
 
 
 def device() -> Any:
-    """Where tables are computed: on JAX's default device, unless that is a TPU with no float64."""
+    """JAX's default device, unless that is a TPU with no float64."""
     return jax.local_devices(backend="cpu" if jax.default_backend() == "tpu" else None)[0]
 
 
@@ -24,34 +22,4 @@ def float64() -> Iterator[None]:
         yield
 
 
-def take(tree: Tree, index: Any) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[index], tree)
-
-
-def join(trees: Sequence[Tree]) -> Tree:
-    if len(trees) == 1:
-        return trees[0]
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
-
-
-def block_size(count: int, numbers: int) -> int:
-    """How many members of `numbers` numbers each to take at once, out of few choices."""
-    most = min(4096, max(1, BLOCK_NUMBERS // numbers))
-    size = 16
-    while size < count:
-        size *= 4
-    return min(size, 1 << (most.bit_length() - 1))
-
-
-def blockwise(
-    function: Callable[..., Tree], count: int, size: int, read: Callable[[np.ndarray], tuple]
-) -> Tree:
-    """Join `function(*read(members))` over `range(count)`, always with `size` members at a time."""
-    results: list[Any] = []
-    with float64():
-        for start in range(0, count, size):
-            # The last block repeats its last member. Each block is read while the one before runs.
-            arguments = read(np.minimum(np.arange(start, start + size), count - 1))
-            results[-1:] = jax.device_get(results[-1:])
-            results.append(function(*arguments))
-        return take(join(jax.device_get(results)), slice(count))
+blockwise = float64()(blocks.blockwise)

@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxblr import exact
 from jaxblr.exact import NIG, Params, Statistics, StudentT
-from jaxblr.tables.blocks import block_size, blockwise, take
+from jaxblr.parallel.blocks import block_size, take
+from jaxblr.parallel.tiles import choose_layouts, cut, find_runs
+from jaxblr.tables.blocks import blockwise
 from jaxblr.tables.programs import program
-from jaxblr.tables.ragged import cut, gather
 
 Columns = dict[str, np.ndarray]
 
@@ -123,18 +124,22 @@ class Conjugate:
         y: np.ndarray | None = None,
     ) -> Columns:
         """The predictive of each row in its own data set; or, given y, the `cdf` there."""
-        tiles = cut(sets, X.shape[1])
+        runs = find_runs(sets)
+        arranged = [runs.arrange(values) for values in (X, precision, y)]
+        order = runs.arrange(np.arange(len(sets)))
+        columns: Columns = {}
+        heads, tails = cut(runs, choose_layouts(runs.sizes, X.shape[1]))
+        for tiles in (tiles for tiles in (*heads, tails) if len(tiles.run)):
 
-        def read(members: np.ndarray) -> tuple:
-            at = tiles.rows(members)[0]
-            data = (gather(values, at) for values in (X, precision, y))
-            return take(self.nig, tiles.group[members]), *data, level
+            def read(members: np.ndarray, tiles: Any = tiles) -> tuple:
+                own = take(self.nig, runs.group[tiles.run[members]])
+                return own, *tiles.read(members, *arranged)[:-1], level
 
-        found = blockwise(_predict, len(tiles.group), tiles.size, read)
-        at, inside = tiles.rows(slice(None))
-        back = np.empty(len(sets), np.intp)
-        back[at[inside]] = np.flatnonzero(inside)
-        return {name: values.ravel()[back] for name, values in found.items()}
+            found = blockwise(_predict, len(tiles.run), tiles.layout.size, read)
+            at, inside = tiles.read(slice(None), order)
+            for name, values in found.items():
+                columns.setdefault(name, np.empty(len(sets)))[at[inside]] = values[inside]
+        return columns
 
     def sample(self, seed: int, chains: int, draws: int) -> Params:
         """Independent draws, shaped `(sets, chains, draws, ...)`."""

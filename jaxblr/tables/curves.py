@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from jaxblr import exact
+from jaxblr.parallel.blocks import take
 from jaxblr.tables import columns
-from jaxblr.tables.blocks import float64, take
+from jaxblr.tables.blocks import float64
 from jaxblr.tables.columns import Style
 from jaxblr.tables.conjugate import Columns, Conjugate, prior_of
 from jaxblr.tables.design import Rows

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxblr.tables.blocks import take
+from jaxblr.parallel.blocks import take
 from jaxblr.tables.columns import Style
 from jaxblr.tables.conjugate import Conjugate
 from jaxblr.tables.design import Design, Rows, learn_design

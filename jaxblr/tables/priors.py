@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxblr.exact import NIG, Statistics, Status, nig
 from jaxblr.numerics.triangle import unshifted
-from jaxblr.tables.blocks import blockwise, float64, join, take
+from jaxblr.parallel.blocks import join, take
+from jaxblr.tables.blocks import blockwise, float64
 from jaxblr.tables.conjugate import Conjugate, per_set
 from jaxblr.tables.design import INTERCEPT, Design
 from jaxblr.tables.problems import InputError, quoted, suggestion

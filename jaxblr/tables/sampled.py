@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from jaxblr import mcmc
-from jaxblr.tables.blocks import BLOCK_NUMBERS, float64, join, take
+from jaxblr.parallel.blocks import join, take
+from jaxblr.tables.blocks import float64
 from jaxblr.tables.conjugate import Columns
 from jaxblr.tables.design import Rows
 from jaxblr.tables.priors import FLAT, Named, Prior, is_named
@@ -144,7 +145,7 @@ class Sampled:
             # All rows share one set of errors, so a row's result does not depend on the others.
             errors = np.sqrt(sigma2) * np.random.default_rng(0).standard_t(df)
             variance = np.mean(sigma2 * df / (df - 2)) if df.min() > 2 else np.inf
-            for part in np.array_split(at, -(-len(at) * len(beta) // BLOCK_NUMBERS)):
+            for part in np.array_split(at, -(-len(at) * len(beta) // 2**20)):
                 with np.errstate(all="ignore"):
                     spread = np.ones(len(part)) if precision is None else precision[part] ** -0.5
                     fitted = X[part] @ beta.T

@@ -14,7 +14,8 @@ import numpy as np
 
 import jaxblr
 from jaxblr.exact import NIG, Statistics, reference_prior
-from jaxblr.tables.blocks import float64, take
+from jaxblr.parallel.blocks import take
+from jaxblr.tables.blocks import float64
 from jaxblr.tables.conjugate import Conjugate
 from jaxblr.tables.design import Design
 from jaxblr.tables.fitting import Sampling

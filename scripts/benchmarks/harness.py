@@ -66,7 +66,7 @@ def disagreement(ours, theirs):
 def peak_memory(function, *args):
     """The most memory that a jitted function holds beyond its inputs and outputs."""
     working = function.lower(*args).compile().memory_analysis().temp_size_in_bytes
-    given = sum(leaf.nbytes for leaf in jax.tree.leaves(args))
+    given = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(args))
     return f"peak {working / 1e6:.0f} MB on {given / 1e6:.0f} MB"
 
 
@@ -80,7 +80,7 @@ def report(case, timings, tolerance=1e-2, inexact=(), note=""):
         if not gap <= tolerance and name not in inexact:
             raise AssertionError(f"{case}: jaxblr and {name} differ by {gap:.1e}")
         ratios.append(
-            f"{peer.seconds / ours.seconds:.1f}x {name}" + " (wrong)" * (not gap <= tolerance)
+            f"{peer.seconds / ours.seconds:.3g}x {name}" + " (wrong)" * (not gap <= tolerance)
         )
     columns = (
         f"{ours.seconds * 1e3:.3g} ms",

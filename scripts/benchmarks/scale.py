@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from benchmarks.exact import by_normal_equations, by_qr, fit, simulate
-from benchmarks.harness import once, race, report
+from benchmarks.harness import disagreement, once, race, report
 
 import jaxblr as blr
 
@@ -53,6 +53,37 @@ def datasets(small):
         _compare(f"{count:.0e} data sets of {n} x {p}", count, timing.seconds, in_memory, error)
 
 
+def groups(small):
+    """Groups with heavy-tailed sizes, beside an even batch of as many groups and rows."""
+    count, n, p, rng = 100 if small else 1_000_000, 20, 4, np.random.default_rng(0)
+    X, y = simulate(count * n, p, "raw")
+    # Pareto sizes with no finite variance: most groups are small, and a few are huge.
+    shares = rng.pareto(1.3, count) + 1
+    group = np.repeat(np.arange(count), 1 + rng.multinomial(count * (n - 1), shares / shares.sum()))
+    prior, shuffle = blr.nig(np.zeros(p), 1e4, 1, 1), rng.permutation(len(y))
+    even = X.reshape(count, n, p), y.reshape(count, n)
+    placed, shuffled = jax.device_put(even), (X[shuffle], y[shuffle], group[shuffle])
+    timings = race(
+        {
+            "sorted": lambda: blr.update_groups(prior, X, y, group),
+            "shuffled": lambda: blr.update_groups(prior, *shuffled),
+            "from NumPy": lambda: blr.update(prior, *even),
+            "on the device": lambda: blr.update(prior, *placed),
+        },
+        budget=1.5,
+    )
+    sizes = np.bincount(group)
+    for g in (sizes.argmin(), sizes.argmax()):
+        A, b = X[group == g].astype(float), y[group == g]
+        exact = np.linalg.solve(A.T @ A + 1e-4 * np.eye(p), A.T @ b)
+        for order in ("sorted", "shuffled"):
+            assert disagreement(timings[order].result[g].mean, exact) < 1e-2
+    evens = {f"an even batch {k}": timings[k]._replace(result=None) for k in list(timings)[2:]}
+    for order in ("sorted", "shuffled"):
+        note = f"median {np.median(sizes):.0f} rows, largest {sizes.max():,}"
+        report(f"{count} groups, {order}", {"jaxblr": timings[order]} | evens, note=note)
+
+
 def floor(small):
     """`update` on data sets of 100 x 8, beside the time that it takes to read them once."""
     count = 20 if small else 100_000 if jax.default_backend() == "cpu" else 1_000_000
@@ -70,4 +101,4 @@ def floor(small):
     report(f"{count} of 100 x 8", timings, note=note)
 
 
-JOBS = [rows, datasets, floor]
+JOBS = [rows, datasets, groups, floor]

@@ -27,6 +27,14 @@ def test_chunk_size_changes_no_result_and_no_draw(rng, tmp_path):
     )
 
 
+def test_data_sets_from_an_iterator_get_the_same_draws(rng):
+    X, y = regression(rng, 4, 2, (23,))
+    batches = zip(*(np.split(part, [0, 1, 3, 20]) for part in (X, y)), strict=True)
+    streamed = blr.map_datasets(fit, batches, key=jax.random.key(0), memory=6000)
+    assert_close(streamed[1], blr.map_datasets(fit, X, y, key=jax.random.key(0), memory=6000)[1])
+    assert_same_belief(streamed[0][22], dense_posterior(*PRIOR, X[22], y[22]))
+
+
 def test_rows_from_arrays_or_an_iterator(rng):
     X, y = regression(rng, 1003, 2, centre=2000)
     w, mask = rng.uniform(1, 2, 1003), rng.random(1003) < 0.9
@@ -40,6 +48,18 @@ def test_rows_from_arrays_or_an_iterator(rng):
         blr.compress_chunks(chunks, memory=24_000),
     ):
         assert_same_belief(blr.condition(blr.reference_prior(2), found), exact)
+
+
+def test_an_iterator_may_fill_one_buffer_again(rng):
+    X, y = regression(rng, 4, 2, (23,))
+
+    def batches():
+        buffers = np.empty_like(X[:1]), np.empty_like(y[:1])
+        for buffers[0][0], buffers[1][0] in zip(X, y, strict=True):  # noqa: B020
+            yield buffers
+
+    found = blr.map_datasets(fit, batches(), key=jax.random.key(0), memory=6000)[0]
+    assert_close(found.mean, [dense_posterior(*PRIOR, *d).mean for d in zip(X, y, strict=True)])
 
 
 def test_a_result_that_cannot_fit_is_refused_with_its_size():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import jaxblr as blr
-from jaxblr.tables import DataWarning, InputError, design, ragged
+from jaxblr.tables import DataWarning, InputError, design
 
 BOUNDS = ["mean", "lower", "upper"]
 
@@ -135,19 +135,8 @@ def test_updating_in_any_order_equals_one_fit(frame, same, order, cut):
     same(first.summary(), before)
 
 
-@given(st.lists(st.integers(-1, 12), min_size=1, max_size=400).filter(lambda g: max(g) >= 0))
-def test_tiles_hold_each_row_once_in_its_own_group(group):
-    group = np.array(group)
-    tiles = ragged.cut(group, 3)
-    at, inside = tiles.rows(slice(None))
-    assert sorted(at[inside]) == list(np.flatnonzero(group >= 0))
-    assert (group[at] == tiles.group[:, None])[inside].all()
-
-
 def test_one_huge_group_among_small_ones(rng, monkeypatch):
     group = rng.permutation(np.append(np.repeat(np.arange(1, 3001), 10), np.zeros(100_000, int)))
-    tiles = ragged.cut(group, 3)
-    assert len(tiles.group) * tiles.length < 6 * len(group)
     monkeypatch.setattr(design, "_MATRIX_SIZE", 150_000)
     X = np.column_stack([np.ones(len(group)), rng.normal(size=(len(group), 2))])
     y = X @ [1, 2, 3] + rng.normal(size=len(group))

@@ -1,0 +1,72 @@
+"""Run a compiled function on arrays that live on the host, in blocks of one shape."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxblr.numerics.batching import Tree, chunk_elements
+from jaxblr.numerics.memory import host_zeros
+
+
+def take(tree: Tree, index: Any) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def join(trees: Sequence[Tree]) -> Tree:
+    if len(trees) == 1:
+        return trees[0]
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
+
+
+def block_size(count: int, numbers: int) -> int:
+    """How many members of `numbers` numbers each to take at once, out of few choices."""
+    most = max(1, chunk_elements() // max(numbers, 256))
+    size = 16
+    while size < count:
+        size *= 4
+    return min(size, 1 << (most.bit_length() - 1))
+
+
+def fetched(jobs: Iterable[tuple[Any, Tree]]) -> Iterator[tuple[Any, Tree]]:
+    """Bring each labelled result to the host, but only once the next job is running."""
+    waiting: list[tuple[Any, Tree]] = []
+    for job in jobs:
+        yield from ((label, jax.tree.map(np.asarray, result)) for label, result in waiting)
+        waiting = [job]
+    yield from ((label, jax.tree.map(np.asarray, result)) for label, result in waiting)
+
+
+def blocks(
+    function: Callable[..., Tree], count: int, size: int, read: Callable[[np.ndarray], tuple]
+) -> Iterator[tuple[slice, Tree]]:
+    """Start `function(*read(members))` over `range(count)`, always with `size` members."""
+    for start in range(0, count, size):
+        # The last block repeats its last member.
+        members = np.minimum(np.arange(start, start + size), count - 1)
+        yield slice(start, min(start + size, count)), function(*read(members))
+
+
+def collect(jobs: Iterable[tuple[Any, Tree]], count: int, like: Tree | None = None) -> Tree:
+    """One tree of `count` members, from jobs labelled by the places of their first members."""
+
+    def allocate(tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: host_zeros((count, *x.shape[1:]), x.dtype), tree)
+
+    whole: Any = allocate(like)  # type: ignore[arg-type]
+    for places, result in fetched(jobs):
+        whole = allocate(result) if whole is None else whole
+        used = len(range(count)[places] if isinstance(places, slice) else places)
+        for into, part in zip(*map(jax.tree.leaves, (whole, result)), strict=True):
+            # Memory that stays zero is never touched, and costs nothing.
+            if part.any():
+                into[places] = part[:used]
+    return whole
+
+
+def blockwise(
+    function: Callable[..., Tree], count: int, size: int, read: Callable[[np.ndarray], tuple]
+) -> Tree:
+    """The joined results of `blocks`."""
+    return collect(blocks(function, count, size, read), count)
