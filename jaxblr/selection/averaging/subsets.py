@@ -1,0 +1,158 @@
+"""What every way of averaging over subsets of columns starts from, and what it finds."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxblr.exact.status import Status
+from jaxblr.numerics.absorb import absorb
+from jaxblr.numerics.batching import with_rank
+from jaxblr.numerics.floats import join, nonzero
+from jaxblr.numerics.rows import Rows
+from jaxblr.numerics.triangle import empty, with_batch_rank
+
+
+class Layout(NamedTuple):
+    """The columns that are in every model, and the groups of columns that are free."""
+
+    always: tuple[int, ...]
+    groups: tuple[tuple[int, ...], ...]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.array([len(group) for group in self.groups], np.int32)
+
+    @property
+    def owner(self) -> np.ndarray:
+        """The group of each column. One that is always in has the number after the last."""
+        owner = np.full(len(self.always) + self.sizes.sum(), len(self.groups), np.int32)
+        for number, group in enumerate(self.groups):
+            owner[list(group)] = number
+        return owner
+
+    def per_column(self, values: Array, always: Any = 1) -> Array:
+        """Spread one value for each group, on the last axis, over its columns."""
+        return join(values, jnp.full(values.shape[:-1], always, values.dtype))[..., self.owner]
+
+
+def make_layout(p: int, always: Any, groups: Any) -> Layout:
+    """Check `always`, which is indices or a mask, and `groups`, which is a label a column."""
+    chosen = np.atleast_1d(np.asarray(() if always is None else always))
+    if chosen.dtype == bool and chosen.shape == (p,):
+        chosen = np.flatnonzero(chosen)
+    if chosen.size and (
+        chosen.ndim > 1 or chosen.dtype.kind not in "iu" or chosen.min() < -p or chosen.max() >= p
+    ):
+        raise ValueError(
+            f"always is {always!r}, but must list column numbers below {p}, or be {p} Booleans"
+        )
+    labels = list(range(p)) if groups is None else np.asarray(groups, object).tolist()
+    if not isinstance(labels, list) or len(labels) != p or isinstance(labels[0], list):
+        raise ValueError(f"groups is {groups!r}, but must have one label for each of {p} columns")
+    members: dict[Hashable, list[int]] = {}
+    for column, label in enumerate(labels):
+        members.setdefault(label, []).append(column)
+    fixed = {labels[column] for column in chosen}
+    return Layout(
+        tuple(column for column in range(p) if labels[column] in fixed),
+        tuple(tuple(group) for label, group in members.items() if label not in fixed),
+    )
+
+
+class Centred(NamedTuple):
+    """Data with the intercept projected out, in units that make rounding easy to judge.
+
+    Each column of X is over its norm before centring, and y is over its norm after.
+    """
+
+    root: Float[Array, "*batch q p+1"]
+    """Rows with the same products as `[X y]`, but for `residual`."""
+    residual: Float[Array, "*batch"]
+    norms: Float[Array, "*batch p+1"]
+    shift: Float[Array, "*batch p+1"]
+    offset: Float[Array, "*batch p+1"]
+    """The means are `shift + offset`, which holds more digits than one number."""
+    weight: Float[Array, "*batch"]
+    count: Float[Array, "*batch"]  # type: ignore[assignment]
+
+    @property
+    def origin(self) -> Float[Array, " p"]:
+        """The row x = 0 of one data set, scaled as a column of ones is: it gives the intercept."""
+        return -((self.shift + self.offset) / self.norms)[:-1] * jnp.sqrt(self.weight)
+
+
+def centre_rows(rows: Rows) -> tuple[Centred, Int[Array, "*batch"]]:
+    """Rows as `Centred`, with a whole copy for each data set, and their status."""
+    batch, (n, p), dtype = rows.batch_shape, rows.X.shape[-2:], rows.X.dtype
+    rows = rows.with_batch_rank(len(batch))
+    ones = jnp.ones_like(rows.X, shape=(*rows.X.shape[:-1], 1))
+    rows = rows._replace(X=jnp.concatenate([ones, rows.X], -1))
+    triangle = with_batch_rank(absorb(empty(p + 1, dtype), rows, final=True), len(batch))
+    sums = triangle.sums
+    whole, shift = join(sums.factor, sums.target), join(triangle.x_shift, triangle.y_shift)[..., 1:]
+    pivot, root, residual = whole[..., 0, :1], whole[..., 1:, 1:], sums.residual
+    offset = whole[..., 0, 1:] / nonzero(pivot)
+    if 0 < n < p:
+        columns = rows.columns(triangle.x_shift, triangle.y_shift).mT
+        root, residual = columns[..., 1:] - columns[..., :1] * offset[..., None, :], 0 * residual
+
+    squares = (root**2).sum(-2)
+    given = squares + (pivot * (shift + offset)) ** 2
+    spread, info = squares[..., -1] + residual, jnp.finfo(dtype)
+    norms = jnp.sqrt(nonzero(join(given[..., :-1], spread)))
+    size = jnp.maximum(jnp.abs(root).max(-2), jnp.abs(pivot * (shift + offset)))
+    failures = (
+        (~jnp.isfinite(sums.log_weight), Status.BAD_PRECISION),
+        (~jnp.isfinite(given.max(-1) + residual), Status.NONFINITE_INPUT),
+        (((size > 0) & (given * info.eps < info.tiny)).any(-1), Status.IMPRECISE),
+        ((sums.count < 2) | (spread <= info.eps**2 * given[..., -1]), Status.IMPROPER),
+    )
+    rest = residual / nonzero(spread), norms, shift, offset, pivot[..., 0] ** 2, sums.count
+    parts = Centred(root / norms[..., None, :], *rest)
+    whole_parts = (jnp.broadcast_to(x, batch + x.shape[len(batch) :]) for x in parts)
+    return Centred(*whole_parts), jnp.broadcast_to(first_failure(*failures), batch)
+
+
+def first_failure(*failures: tuple[Array, Any]) -> Int[Array, "..."]:
+    """The status that goes with the first test that is true, or 0."""
+    rank = max(failed.ndim for failed, _ in failures)
+    code = jnp.zeros((1,) * rank, jnp.int32)
+    for failed, status in reversed(failures):
+        code = jnp.where(with_rank(failed, rank), jnp.asarray(status, jnp.int32), code)
+    return code
+
+
+def is_deficient(inflation: Array) -> Array:
+    """Whether columns whose variance inflation factors have this sum are dependent, to rounding."""
+    return ~(inflation * jnp.finfo(inflation.dtype).eps ** 2 < 1 / 16**2)
+
+
+class Moments(NamedTuple):
+    """Posterior moments in the units of `Centred`: of each slope, and then of `origin · β`."""
+
+    inclusion: Float[Array, " groups"]
+    mean: Float[Array, " p+1"]
+    between: Float[Array, " p+1"]
+    """The variance of the mean given the model and g."""
+    within: Float[Array, " p+1"]
+    """The mean of the variance given them, times n - 3."""
+    noise: Float[Array, ""]
+    """The mean of σ², times n - 3."""
+
+
+class Survey(NamedTuple):
+    """What enumeration or sampling finds for one data set. Log weights are those of `Scorer`."""
+
+    moments: Moments
+    log_total: Float[Array, ""]
+    best: Bool[Array, "best groups"]
+    best_log_weight: Float[Array, " best"]
+    kept: Bool[Array, "kept groups"]
+    kept_weight: Float[Array, " kept"]
+    mcse: Float[Array, " groups"]
+    rhat: Float[Array, " groups"]
+    ess: Float[Array, " groups"]
+    status: Int[Array, ""]
