@@ -125,5 +125,5 @@ def _fold_chunk(base: Triangle, source: Source, responses: int, block: int) -> T
         folded = folded._replace(known=solve(folded))
     else:
         folded, trusted = fold_gram(base, source, block)
-        folded = redo_where(~trusted, again, folded, -(-sets.size // 8))
+        folded = redo_where(~trusted, again, folded, -(-sets.size // 32))
     return broadcast(folded, (sets.size, 1), (sets.size, responses))

@@ -46,17 +46,26 @@ def host_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def host_copy(array: np.ndarray, dtype: Any = None) -> np.ndarray:
-    copy = host_zeros(array.shape, dtype or array.dtype)
+def host_copy(array: np.ndarray) -> np.ndarray:
+    copy = host_zeros(array.shape, device_dtype(array))
     copy[...] = array
     return copy
 
 
-def staged(array: np.ndarray) -> np.ndarray:
-    """A large array as a CPU device takes it. NumPy's huge pages make its copy the faster one."""
-    if array.nbytes < 2**24 or array.dtype.kind not in "fiub" or jax.default_backend() != "cpu":
-        return array
+def device_dtype(array: np.ndarray) -> np.dtype:
+    """The type in which JAX holds an array. Integers that it would wrap round become floats."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    if dtype == array.dtype and array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
+    if dtype != array.dtype and dtype.kind in "iu" and array.size:
+        fits = np.iinfo(dtype).min <= array.min() and array.max() <= np.iinfo(dtype).max
+        return dtype if fits else np.dtype(np.float32)
+    return dtype
+
+
+def staged(array: np.ndarray) -> np.ndarray:
+    """An array as the device takes it. On a CPU, huge pages make NumPy's copy the faster one."""
+    if array.dtype.kind not in "fiub":
         return array
-    return host_copy(array, dtype)
+    if array.nbytes < 2**24 or jax.default_backend() != "cpu":
+        return array.astype(device_dtype(array), copy=False) if array.dtype.kind in "iu" else array
+    in_place = array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
+    return array if in_place and device_dtype(array) == array.dtype else host_copy(array)

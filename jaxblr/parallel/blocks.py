@@ -11,6 +11,9 @@ from jaxblr.numerics.memory import host_zeros
 
 
 def take(tree: Tree, index: Any) -> Tree:
+    if isinstance(index, np.ndarray) and index.dtype.kind == "i":
+        # Several times faster than indexing, when the members are small.
+        return jax.tree.map(lambda leaf: leaf.take(index, 0), tree)
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
@@ -48,8 +51,8 @@ def blocks(
         yield slice(start, min(start + size, count)), function(*read(members))
 
 
-def collect(jobs: Iterable[tuple[Any, Tree]], count: int, like: Tree | None = None) -> Tree:
-    """One tree of `count` members, from jobs labelled by the places of their first members."""
+def collect(jobs: Iterable[tuple[slice, Tree]], count: int, like: Tree | None = None) -> Tree:
+    """One tree of `count` members, from jobs labelled by the places of their leading members."""
 
     def allocate(tree: Tree) -> Tree:
         return jax.tree.map(lambda x: host_zeros((count, *x.shape[1:]), x.dtype), tree)
@@ -57,7 +60,7 @@ def collect(jobs: Iterable[tuple[Any, Tree]], count: int, like: Tree | None = No
     whole: Any = allocate(like)  # type: ignore[arg-type]
     for places, result in fetched(jobs):
         whole = allocate(result) if whole is None else whole
-        used = len(range(count)[places] if isinstance(places, slice) else places)
+        used = len(range(count)[places])
         for into, part in zip(*map(jax.tree.leaves, (whole, result)), strict=True):
             # Memory that stays zero is never touched, and costs nothing.
             if part.any():

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxblr.exact.belief import NIG
 from jaxblr.exact.inputs import check_columns, check_rows
@@ -22,9 +23,25 @@ from jaxblr.numerics.absorb import absorb, combine
 from jaxblr.numerics.memory import host_memory, require_room, size_of
 from jaxblr.numerics.rows import Rows
 from jaxblr.numerics.triangle import Triangle
-from jaxblr.parallel.blocks import block_size, blocks, blockwise, collect, join, take
+from jaxblr.parallel.blocks import block_size, blocks, blockwise, collect, fetched, join, take
 from jaxblr.parallel.rows import on_host
-from jaxblr.parallel.tiles import Layout, Runs, Tiles, choose_layouts, cut, find_runs
+from jaxblr.parallel.tiles import Layouts, Runs, Tiles, choose_layouts, cut, find_runs
+
+# Rows are numbered in 32 bits.
+_MOST_ROWS = 2_000_000_000
+
+
+def read_tiles(rows: Rows, start: Array, count: Array, places: Array) -> Rows:
+    """A tile as long as `places` from each `start`, masked after its first `count` rows."""
+
+    def read(first: Array) -> Rows:
+        def window(part: Array) -> Array:
+            return lax.dynamic_slice_in_dim(part, first, len(places), allow_negative_indices=False)
+
+        return jax.tree.map(window, rows)
+
+    tiles, inside = jax.vmap(read)(start), places[None] < count[:, None]
+    return tiles._replace(mask=inside if tiles.mask is None else inside & tiles.mask.astype(bool))
 
 
 def absorb_tiles(base: Triangle, rows: Rows) -> Triangle:
@@ -32,13 +49,14 @@ def absorb_tiles(base: Triangle, rows: Rows) -> Triangle:
 
 
 class Programs(NamedTuple):
-    """`absorb_tiles` and `combine`, compiled."""
+    """`read_tiles`, `absorb_tiles` and `combine`, compiled."""
 
+    read: Callable[[Rows, Any, Any, Any], Rows]
     absorb: Callable[[Triangle, Rows], Triangle]
     combine: Callable[[Triangle, Triangle], Triangle]
 
 
-_PROGRAMS = Programs(jax.jit(absorb_tiles), jax.jit(combine))
+_PROGRAMS = Programs(jax.jit(read_tiles), jax.jit(absorb_tiles), jax.jit(combine))
 
 
 def update_groups(
@@ -68,7 +86,10 @@ def update_groups(
             "X must be (n, p), y (n,) and group (n,) integers, not "
             f"{rows.X.shape}, {rows.y.shape} and {group.shape} of {group.dtype}"
         )
-    needed = int(group.max(initial=0)) + 1
+    if len(group) > _MOST_ROWS:
+        raise ValueError(f"there are over {_MOST_ROWS:,} rows: `compress_groups` parts and `merge`")
+    runs = find_runs(group)
+    needed = int(runs.group.max(initial=0)) + 1
     count = max((needed, *prior.batch_shape)) if num_groups is None else operator.index(num_groups)
     if count < needed or prior.batch_shape not in ((), (count,)):
         raise ValueError(
@@ -77,11 +98,11 @@ def update_groups(
         )
     dtype = jax.eval_shape(check_rows, *rows).X.dtype
     require_room(count * size_of(_nothing(prior.num_coefficients, dtype)), host_memory())
-    runs, prior = find_runs(group).including_empty(count), prior.astype(dtype)
+    runs, prior = runs.including_empty(count), prior.astype(dtype)
     base = jax.device_get(prior.broadcast_to((count,))) if prior.batch_shape else prior
     layouts = choose_layouts(runs.sizes, prior.num_coefficients)
-    found = fold_groups(jax.tree.map(runs.arrange, rows), runs, layouts, base.triangle)
-    return prior.holding(jax.device_put(found))
+    arranged = jax.tree.map(lambda part: runs.arrange(part, layouts[1].length), rows)
+    return prior.holding(jax.device_put(fold_groups(arranged, runs, layouts, base.triangle)))
 
 
 def compress_groups(
@@ -108,7 +129,7 @@ def _nothing(columns: int, dtype: Any) -> Triangle:
 def fold_groups(
     rows: Rows,
     runs: Runs,
-    layouts: tuple[Layout, ...],
+    layouts: Layouts,
     base: Triangle | None = None,
     programs: Programs = _PROGRAMS,
 ) -> Triangle:
@@ -116,17 +137,20 @@ def fold_groups(
     nothing = _nothing(rows.X.shape[1], rows.X.dtype if base is None else base.dtype)
 
     def start(tiles: Tiles, base: Triangle) -> Iterator[tuple[slice, Triangle]]:
+        places = np.arange(tiles.layout.length, dtype=np.int32)
+        first, count = (x.astype(np.int32) for x in (tiles.start, tiles.stop - tiles.start))
+
         def read(members: np.ndarray) -> tuple[Triangle, Rows]:
-            X, y, weight, mask, inside = tiles.read(members, *rows)
             own = take(base, tiles.run[members]) if base.batch_shape else base
-            return own, Rows(X, y, weight, inside if mask is None else inside & mask)
+            return own, programs.read(rows, first[members], count[members], places)
 
         return blocks(programs.absorb, len(tiles.run), tiles.layout.size, read)
 
-    heads, tails = cut(runs, layouts)
+    heads, again, tails = cut(runs, layouts)
     first = nothing if base is None else base
-    jobs = ((tiles.run[at], found) for tiles in heads for at, found in start(tiles, first))
-    whole = collect(jobs, len(runs.sizes))
+    whole = collect(start(heads, first), len(runs.sizes))
+    for at, found in fetched(start(again, first)):
+        _put(whole, again.run[at], take(found, slice(at.stop - at.start)))
     if len(tails.run):
         long = np.unique(tails.run)
         rest = tails.run, collect(start(tails, nothing), len(tails.run))
@@ -153,7 +177,9 @@ def merge_by_key(
 
 def _put(whole: Triangle, places: np.ndarray, parts: Triangle) -> None:
     for into, part in zip(*map(jax.tree.leaves, (whole, parts)), strict=True):
-        into[places] = part
+        # Memory that stays zero is never written, and costs nothing.
+        if part.any() or into.take(places, 0).any():
+            into[places] = part
 
 
 def _pairs(keys: np.ndarray) -> np.ndarray:

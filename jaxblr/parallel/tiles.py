@@ -3,12 +3,12 @@
 import itertools
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxblr.numerics.batching import chunk_elements
+from jaxblr.numerics.memory import device_dtype, host_zeros
 from jaxblr.parallel.blocks import block_size
-from jaxblr.parallel.placement import padded
 
 # In numbers read: work too small to weigh against a compilation, and the least that pays for one.
 _SMALL, _WORTH_COMPILING = 2**18, 2**26
@@ -22,11 +22,25 @@ class Runs(NamedTuple):
     start: np.ndarray
     sizes: np.ndarray
 
-    def arrange(self, values: Any) -> Any:
-        """Values for each row, with each group's together."""
-        return values if values is None or self.order is None else values.take(self.order, 0)
+    def locate(self, places: np.ndarray) -> np.ndarray:
+        """The rows as given that come at these places in the order."""
+        return places if self.order is None else self.order[places]
+
+    def arrange(self, values: np.ndarray, spare: int) -> jax.Array:
+        """Values for each row on the device, in order, then zeros for at least `spare` rows."""
+        n = len(values)
+        step = max(4096, 1 << (n + spare).bit_length() >> 3)
+        dtype = device_dtype(values)
+        placed = host_zeros((-(-(n + spare) // step) * step, *values.shape[1:]), dtype)
+        if self.order is None:
+            placed[:n] = values
+        else:
+            values.astype(dtype, copy=False).take(self.order, 0, placed[:n], "clip")
+        return jax.device_put(placed)
 
     def including_empty(self, count: int) -> "Runs":
+        if len(self.group) == count:
+            return self
         start, sizes = np.zeros((2, count), np.intp)
         start[self.group], sizes[self.group] = self.start, self.sizes
         return Runs(self.order, np.arange(count), start, sizes)
@@ -34,18 +48,23 @@ class Runs(NamedTuple):
 
 def find_runs(group: np.ndarray) -> Runs:
     """The runs of the groups that occur. A negative number is no group."""
-    order, n = None, len(group)
-    if (group[1:] < group[:-1]).any():
+    order, start = None, _starts(group)
+    if (group[start[1:]] < group[start[:-1]]).any():
         # NumPy sorts values several times faster than it sorts indices.
-        bits = n.bit_length()
-        keys = np.maximum(group.astype(np.int64), -1) << bits | np.arange(n)
+        bits = len(group).bit_length()
+        keys = np.maximum(group.astype(np.int64, copy=False), -1) << bits | np.arange(len(group))
         keys.sort()
         order, group = keys & ((1 << bits) - 1), keys >> bits
-    start = np.flatnonzero(np.append(n > 0, group[1:] != group[:-1]))
-    kept = slice(np.searchsorted(group[start], 0), None)
-    return Runs(
-        order, group[start][kept].astype(np.intp), start[kept], np.diff(start, append=n)[kept]
-    )
+        start = _starts(group)
+    numbers, sizes = group[start].astype(np.intp), np.diff(start, append=len(group))
+    kept = slice(np.searchsorted(numbers, 0), None)
+    return Runs(order, numbers[kept], start[kept], sizes[kept])
+
+
+def _starts(group: np.ndarray) -> np.ndarray:
+    new = np.ones(len(group), bool)
+    np.not_equal(group[1:], group[:-1], new[1:])
+    return np.flatnonzero(new)
 
 
 class Layout(NamedTuple):
@@ -63,69 +82,65 @@ class Tiles(NamedTuple):
     start: np.ndarray
     stop: np.ndarray
 
-    def read(self, members: Any, *columns: Any) -> list[Any]:
-        """The rows of some tiles from each array, then which of those rows belong."""
-        length = self.layout.length
-        n = max(len(columns[0]), length)
-        corner = np.minimum(self.start[members], n - length)
-
-        def windows(values: np.ndarray) -> np.ndarray:
-            return np.moveaxis(sliding_window_view(padded(values, n), length, 0), -1, 1)[corner]
-
-        first, last = (
-            np.minimum(edge[members] - corner, length).astype(np.int32)[:, None]
-            for edge in (self.start, self.stop)
-        )
-        places = np.arange(length, dtype=np.int32)
-        inside = (places >= first) & (places < last)
-        return [*(None if values is None else windows(values) for values in columns), inside]
+    def places(self, members: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The places of some tiles' rows, and which belong. The rest repeat a row that does."""
+        at, stop = self.start[members, None] + np.arange(self.layout.length), self.stop[members]
+        return np.minimum(at, stop[:, None] - 1), at < stop[:, None]
 
 
-def choose_layouts(sizes: np.ndarray, p: int, last: tuple[Layout, ...] = ()) -> tuple[Layout, ...]:
-    """The layouts that cost least for runs of p columns, leaning to those already compiled."""
+Layouts = tuple[Layout, Layout]
+
+
+def choose_layouts(sizes: np.ndarray, p: int, last: Layouts | None = None) -> Layouts:
+    """The cheapest short and long layouts for p columns, leaning to the `last` ones used."""
     distinct, repeats = np.unique(np.maximum(sizes, 1), return_counts=True)
 
-    def counts(lengths: tuple[int, ...]) -> list[int]:
-        short = distinct <= (lengths[0] if lengths[1:] else 0)
-        found = repeats[short].sum(), -(-distinct[~short] // lengths[-1]) @ repeats[~short]
-        return list(map(int, found[-len(lengths) :]))
+    def counts(short: int, long: int) -> tuple[int, int]:
+        """How many runs start again in a long tile, and how many later tiles there are."""
+        again = repeats[distinct > short].sum() if short < long else 0
+        return int(again), int((distinct - 1) // long @ repeats)
 
-    def lay_out(lengths: tuple[int, ...]) -> tuple[Layout, ...]:
-        pairs = zip(lengths, counts(lengths), strict=True)
-        return tuple(Layout(n, block_size(count, (p + 1) * max(n, p))) for n, count in pairs)
+    def lay_out(short: int, long: int) -> Layouts:
+        first, rest = (
+            Layout(length, block_size(count, (p + 1) * max(length, p)))
+            for length, count in ((short, len(sizes)), (long, sum(counts(short, long))))
+        )
+        return (first, rest) if short < long else (max(first, rest),) * 2
 
-    def cost(layouts: tuple[Layout, ...]) -> int:
-        tiles = counts(tuple(layout.length for layout in layouts))
-        # Besides its rows, a tile is factored and stored, and all but a run's first are merged.
-        rows = 32 * p * (sum(tiles) - len(sizes))
-        for count, (length, size) in zip(tiles, layouts, strict=True):
+    def cost(layouts: Layouts) -> int:
+        again, later = counts(*(layout.length for layout in layouts))
+        # Besides its rows, a tile is factored and stored, and each later one is merged.
+        rows = 64 * p * later
+        for count, (length, size) in zip((len(sizes), again + later), layouts, strict=True):
             rows += -(-count // size) * size * (length + 16 * p)
-        return rows * (p + 1) + _WORTH_COMPILING * (len(layouts) - 1)
+        return rows * (p + 1) + _WORTH_COMPILING * (layouts[0] != layouts[1])
 
     longest = max(4 * p, min(chunk_elements(), 2**20) // (p + 1))
     lengths = [2**power for power in range(3, longest.bit_length())]
-    options = [lay_out((length,)) for length in lengths]
+    options = [lay_out(length, length) for length in lengths]
     if min(map(cost, options)) > _WORTH_COMPILING:
-        options += map(lay_out, itertools.combinations(lengths, 2))
+        options += itertools.starmap(lay_out, itertools.combinations(lengths, 2))
     least = min(map(cost, options))
     if last and cost(last) <= 3 * least + _SMALL:
         return last
     # With every run in one tile, no merge is compiled.
-    whole = [o for o in options if o[-1].length >= max(64, distinct[-1]) and not o[1:]]
+    whole = [o for o in options if o[0].length >= max(64, distinct[-1])]
     return min([o for o in whole if cost(o) <= 1.5 * least + _SMALL] or options, key=cost)
 
 
-def cut(runs: Runs, layouts: tuple[Layout, ...]) -> tuple[list[Tiles], Tiles]:
-    """The first tile of each run, in the shortest layout that holds it; and all the later tiles."""
-    start, stop, longest = runs.start, runs.start + runs.sizes, layouts[-1]
-    short = runs.sizes <= (layouts[0].length if layouts[1:] else -1)
-    classes = np.flatnonzero(short), np.flatnonzero(~short)
-    heads = [
-        Tiles(layout, run, start[run], stop[run])
-        for layout, run in zip((layouts[0], longest), classes, strict=True)
-    ]
-    extra = np.maximum(runs.sizes - 1, 0) // longest.length
-    run = np.repeat(np.arange(len(extra)), extra)
-    number = np.arange(len(run)) - (np.cumsum(extra) - extra)[run] + 1
-    tails = Tiles(longest, run, start[run] + number * longest.length, stop[run])
-    return heads, tails
+def cut(runs: Runs, layouts: Layouts) -> tuple[Tiles, Tiles, Tiles]:
+    """A short tile of each run; a long one in its place where that holds more; and later tiles.
+
+    Starting a run again costs less than a merge, and leaves the short tiles in the runs' order.
+    """
+    (short, long), start, stop = layouts, runs.start, runs.start + runs.sizes
+    over = np.flatnonzero(runs.sizes > short.length)
+    again = over if short.length < long.length else over[:0]
+    extra = (runs.sizes[over] - 1) // long.length
+    run = np.repeat(over, extra)
+    number = np.arange(len(run)) - np.repeat(np.cumsum(extra) - extra, extra) + 1
+    return (
+        Tiles(short, np.arange(len(stop)), start, stop),
+        Tiles(long, again, start[again], stop[again]),
+        Tiles(long, run, start[run] + number * long.length, stop[run]),
+    )

@@ -125,18 +125,18 @@ class Conjugate:
     ) -> Columns:
         """The predictive of each row in its own data set; or, given y, the `cdf` there."""
         runs = find_runs(sets)
-        arranged = [runs.arrange(values) for values in (X, precision, y)]
-        order = runs.arrange(np.arange(len(sets)))
         columns: Columns = {}
-        heads, tails = cut(runs, choose_layouts(runs.sizes, X.shape[1]))
-        for tiles in (tiles for tiles in (*heads, tails) if len(tiles.run)):
+        for tiles in cut(runs, choose_layouts(runs.sizes, X.shape[1])):
+            if not len(tiles.run):
+                continue
+            at, inside = tiles.places(slice(None))
+            at = runs.locate(at)
 
-            def read(members: np.ndarray, tiles: Any = tiles) -> tuple:
-                own = take(self.nig, runs.group[tiles.run[members]])
-                return own, *tiles.read(members, *arranged)[:-1], level
+            def read(members: np.ndarray, run: Any = tiles.run, at: Any = at) -> tuple:
+                own = take(self.nig, runs.group[run[members]])
+                return own, *take((X, precision, y), at[members]), level
 
             found = blockwise(_predict, len(tiles.run), tiles.layout.size, read)
-            at, inside = tiles.read(slice(None), order)
             for name, values in found.items():
                 columns.setdefault(name, np.empty(len(sets)))[at[inside]] = values[inside]
         return columns

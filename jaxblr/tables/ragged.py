@@ -1,8 +1,10 @@
 """The rows of a table by data set: as running statistics, or whole in padded batches."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxblr.exact import Statistics
@@ -10,14 +12,14 @@ from jaxblr.numerics import rows as numerics
 from jaxblr.numerics.absorb import combine
 from jaxblr.numerics.batching import chunk_elements
 from jaxblr.parallel.blocks import join
-from jaxblr.parallel.groups import Programs, absorb_tiles, fold_groups, merge_by_key
-from jaxblr.parallel.tiles import Layout, Tiles, choose_layouts, find_runs
+from jaxblr.parallel.groups import Programs, absorb_tiles, fold_groups, merge_by_key, read_tiles
+from jaxblr.parallel.tiles import Layout, Layouts, Tiles, choose_layouts, find_runs
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.design import Rows
 from jaxblr.tables.problems import MAX_NUMBERS, check_limit
 from jaxblr.tables.programs import program
 
-_PROGRAMS = Programs(program(absorb_tiles), program(combine))
+_PROGRAMS = Programs(program(read_tiles), program(absorb_tiles), program(combine))
 
 
 def gather(values: np.ndarray | None, rows: np.ndarray) -> Any:
@@ -29,7 +31,7 @@ class Accumulator:
 
     def __init__(self, known: Statistics | None = None) -> None:
         self._parts = [] if known is None else [(np.arange(known.batch_shape[0]), known.triangle)]
-        self._layouts: tuple[Layout, ...] = ()
+        self._layouts: Layouts | None = None
 
     @float64()
     def add(self, rows: Rows) -> None:
@@ -40,9 +42,10 @@ class Accumulator:
         check_limit(numbers, MAX_NUMBERS, "groups × responses × columns²", "Fit it in parts.")
         runs = find_runs(rows.group)
         self._layouts = choose_layouts(runs.sizes, p, self._layouts)
-        X, precision = runs.arrange(rows.X), runs.arrange(rows.precision)
+        arrange = functools.partial(runs.arrange, spare=self._layouts[1].length)
+        X, precision = jax.tree.map(arrange, (rows.X, rows.precision))
         for k, (y, present) in enumerate(zip(rows.y, rows.present, strict=True)):
-            arranged = numerics.Rows(X, runs.arrange(y), precision, runs.arrange(present))
+            arranged = numerics.Rows(X, arrange(y), precision, arrange(present))
             found = fold_groups(arranged, runs, self._layouts, programs=_PROGRAMS)
             self._parts.append((runs.group * responses + k, found))
         # Merging waits until it has as much new to do as old to copy.
@@ -72,7 +75,7 @@ class Padded(NamedTuple):
 def padded(rows: Rows) -> Iterator[Padded]:
     """Every data set, for methods that need its rows together. Like sizes share a batch."""
     runs, responses = find_runs(rows.group), len(rows.y)
-    order, sizes = runs.arrange(np.arange(len(rows.group))), runs.sizes
+    sizes = runs.sizes
     left = np.argsort(-sizes, kind="stable")
     while len(left):
         length = -(-int(sizes[left[0]]) // 8) * 8
@@ -81,8 +84,8 @@ def padded(rows: Rows) -> Iterator[Padded]:
         tiles = Tiles(
             Layout(length, len(batch)), np.arange(len(sizes)), runs.start, runs.start + sizes
         )
-        at, inside = tiles.read(np.tile(batch, responses), order)
-        response = np.repeat(np.arange(responses), len(batch))
+        at, inside = tiles.places(np.tile(batch, responses))
+        at, response = runs.locate(at), np.repeat(np.arange(responses), len(batch))
         sets = np.tile(runs.group[batch], responses) * responses + response
         y, present = (values[response[:, None], at] for values in (rows.y, rows.present))
         yield Padded(sets, at, gather(rows.X, at), y, gather(rows.precision, at), inside & present)

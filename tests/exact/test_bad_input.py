@@ -117,3 +117,11 @@ def test_masked_arrays_are_refused_instead_of_misread():
 
 def test_every_status_has_its_own_message():
     assert len({status.message for status in Status}) == len(Status)
+
+
+def test_integers_past_32_bits_do_not_wrap_round(rng):
+    cents = rng.integers(0, 10**12, 40)
+    X, y = np.column_stack([np.ones(40, int), cents]), 3 * cents + rng.integers(0, 10**9, 40)
+    prior = blr.reference_prior(2)
+    for found in (blr.update(prior, X, y), blr.condition(prior, blr.compress_chunks(X, y))):
+        assert abs(found.mean[1] - 3) < 0.01

@@ -55,7 +55,7 @@ def test_an_iterator_may_fill_one_buffer_again(rng):
 
     def batches():
         buffers = np.empty_like(X[:1]), np.empty_like(y[:1])
-        for buffers[0][0], buffers[1][0] in zip(X, y, strict=True):  # noqa: B020
+        for buffers[0][0], buffers[1][0] in zip(X, y, strict=True):
             yield buffers
 
     found = blr.map_datasets(fit, batches(), key=jax.random.key(0), memory=6000)[0]

@@ -10,25 +10,27 @@ from tests.oracles import assert_close, assert_promise, dense_posterior, regress
 
 @given(
     st.lists(st.integers(-2, 6), max_size=200),
-    st.sampled_from([[8], [64], [8, 16]]),
+    st.sampled_from([[8, 8], [64, 64], [8, 16]]),
     st.booleans(),
 )
 def test_tiles_hold_each_row_once_in_its_own_group(group, lengths, in_order):
     group = np.array(sorted(group) if in_order else group, int)
     runs, seen = find_runs(group).including_empty(8), []
-    heads, tails = cut(runs, tuple(Layout(length, 16) for length in lengths))
-    for tiles in (*heads, tails):
-        at, inside = tiles.read(slice(None), runs.arrange(np.arange(len(group))))
-        assert (group[at[inside]] == tiles.run[np.nonzero(inside)[0]]).all()
-        seen += list(at[inside])
+    heads, again, tails = cut(runs, tuple(Layout(length, 16) for length in lengths))
+    for tiles, used in ((heads, ~np.isin(heads.run, again.run)), (again, ...), (tails, ...)):
+        kept = np.arange(len(tiles.run))[used]
+        at, inside = tiles.places(kept)
+        rows = runs.locate(at[inside])
+        assert (group[rows] == tiles.run[kept][np.nonzero(inside)[0]]).all()
+        seen += list(rows)
     assert sorted(seen) == list(np.flatnonzero(group >= 0))
-    assert sorted(np.concatenate([tiles.run for tiles in heads])) == list(range(8))
+    assert list(heads.run) == list(range(8))
 
 
 def test_the_work_follows_the_total_rows(rng):
     sizes = (6 * rng.pareto(1.1, 500_000) + 1).astype(int)
-    heads, tails = cut(find_runs(np.repeat(np.arange(len(sizes)), sizes)), choose_layouts(sizes, 4))
-    assert sum(len(t.run) * t.layout.length for t in (*heads, tails)) < 5 * sizes.sum()
+    tiles = cut(find_runs(np.repeat(np.arange(len(sizes)), sizes)), choose_layouts(sizes, 4))
+    assert sum(len(t.run) * t.layout.length for t in tiles) < 5 * sizes.sum()
 
 
 def test_each_group_gets_its_own_posterior(rng):
