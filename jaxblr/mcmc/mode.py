@@ -15,8 +15,8 @@ from jaxblr.mcmc.fitting import fit_frame
 from jaxblr.mcmc.joint import Prior
 from jaxblr.mcmc.problem import first_failure, logdensity
 from jaxblr.mcmc.target import LogDensity, over_batch
-from jaxblr.numerics.batching import select
 from jaxblr.numerics.floats import einsum, matvec
+from jaxblr.numerics.minimise import descend
 
 # The gain in log density below which the search has converged.
 _TOLERANCE = 1e-4
@@ -81,7 +81,11 @@ def _climb(target: LogDensity, max_steps: int) -> PosteriorMode:
         gram = einsum("ik,jk->ij", rows, rows) + jnp.diag(jnp.where(kinked, 1e-6, 1 + 0 * x))
         free = basis - einsum("ik,lk,lj->ij", basis, rows, jnp.linalg.solve(gram, rows))
         free = jnp.where(kinked[:, None], 0, free)
-        z, value = _lbfgs(lambda z: loss((x + matvec(free, z))[:, None])[0], 0 * x, max_steps)
+
+        def along(z: Array) -> Array:
+            return loss((x + matvec(free, z))[:, None])[0]
+
+        z, value = descend(along, 0 * x, max_steps, _TOLERANCE / 10)
         return x + matvec(free, z), value, least - value, rounds + 1
 
     def going(carry: tuple[Array, ...]) -> Array:
@@ -113,24 +117,3 @@ def _sweep(loss: Callable[[Array], Array], x: Array, units: Array) -> tuple[Arra
         return x, values[0] - 2 * values[1] + values[2] > 5 * 0.02**2
 
     return lax.scan(along, x, units)
-
-
-def _lbfgs(loss: Callable[[Array], Array], z: Array, max_steps: int) -> tuple[Array, Array]:
-    """The best point that L-BFGS reaches before it stops gaining, and its loss."""
-    import optax
-
-    solver = optax.lbfgs()
-
-    def iterate(carry: tuple) -> tuple:
-        z, state, best, least, idle, steps = carry
-        value, gradient = jax.value_and_grad(loss)(z)
-        idle = jnp.where(value < least - _TOLERANCE / 10, 0, idle + 1)
-        best, least = select(value <= least, (z, value), (best, least))
-        move, state = solver.update(gradient, state, z, value=value, grad=gradient, value_fn=loss)
-        state = jax.tree.map(lambda new, old: new.astype(old.dtype), state, carry[1])
-        return z + move.astype(z.dtype), state, best, least, idle, steps + 1
-
-    with jax.numpy_dtype_promotion("standard"):
-        start = z, solver.init(z), z, jnp.full_like(z[0], jnp.inf), jnp.int32(0), jnp.int32(0)
-        found = lax.while_loop(lambda at: (at[4] < 4) & (at[5] < max_steps), iterate, start)
-    return found[2], found[3]

@@ -12,11 +12,11 @@ from jaxblr.numerics import triangle as triangles
 from jaxblr.numerics.absorb import absorb
 from jaxblr.numerics.batching import select
 from jaxblr.numerics.floats import diagonal, einsum, matvec, nonzero, total
+from jaxblr.numerics.minimise import minimise
 from jaxblr.numerics.rows import Rows
 from jaxblr.numerics.solve import solve_rows
 from jaxblr.numerics.triangle import Sums, Triangle
 from jaxblr.selection.scales import marginalise
-from jaxblr.selection.search import minimise
 
 # The least prior standard deviation, in standard errors of a typical data set. Groups that do not
 # differ have their optimum at zero, where V would be singular.

@@ -6,9 +6,9 @@ from jaxtyping import Array, Bool, Float
 
 from jaxblr.numerics.absorb import absorb
 from jaxblr.numerics.floats import diagonal, matvec, nonzero, total
+from jaxblr.numerics.minimise import minimise
 from jaxblr.numerics.rows import Rows
 from jaxblr.numerics.triangle import Sums, unshifted
-from jaxblr.selection.search import minimise
 
 
 def marginalise(design: Array, target: Array) -> tuple[Array, Array]:
