@@ -1,6 +1,6 @@
 """What a run returns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,10 @@ class ChainState(NamedTuple):
     status: Int[Array, "*batch"]
     """The status before any draw was made."""
 
+    @property
+    def position(self) -> Float[Array, "*batch size chains"]:
+        return self.normals
+
 
 class Draws(NamedTuple):
     """Posterior draws, their summaries, and a status for each data set: 0 when converged.
@@ -54,7 +58,8 @@ class Draws(NamedTuple):
     acceptance_rate: Float[Array, "*batch chains"]
     divergence_rate: Float[Array, "*batch chains"]
     status: Int[Array, "*batch"]
-    state: ChainState
+    state: Any
+    """A `ChainState`, or the like of it from `lasso` and `horseshoe`."""
     errors: Mixture | None = None
     """The law of the unknown row precisions, if there are any."""
     global_scale: Float[Array, "*batch chains draws"] | None = None

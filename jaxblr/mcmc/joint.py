@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxblr.exact.belief import NIG, Params
 from jaxblr.exact.inputs import batch_shape, check_columns, check_rows, compiled
@@ -22,11 +22,11 @@ Prior = NIG | IndependentPrior
 class HierarchicalPrior(ABC):
     """A prior with unknowns of its own, which brings the kernel that `run_mcmc` runs for it."""
 
+    state_type: ClassVar[type]
+
     @abstractmethod
-    def run(
-        self, key: PRNGKeyArray, data: tuple, state: Any, settings: Any, shown: bool | None
-    ) -> Any:
-        """The `Draws` for `data = (X, y, precision, mask)`, which are not yet checked."""
+    def sampler(self, rows: Rows, method: str) -> Any:
+        """The `interface.Sampler` of these rows."""
 
 
 def check_prior(prior: Any, rows: Rows) -> Prior:

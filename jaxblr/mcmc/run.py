@@ -1,6 +1,5 @@
-"""Run chains on a batch of data sets."""
+"""Run a sampler on a batch of data sets, and thin each as far as it needs."""
 
-import functools
 import math
 import operator
 from typing import Any, Literal, get_args
@@ -8,16 +7,18 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxblr.exact.inputs import check_rows, compiled
-from jaxblr.mcmc import sampler
-from jaxblr.mcmc.diagnostics import MIN_DRAWS
+from jaxblr.exact.status import Status
+from jaxblr.mcmc.diagnostics import MIN_DRAWS, MIN_ESS
 from jaxblr.mcmc.draws import ChainState, Draws
+from jaxblr.mcmc.interface import Pace, Sampler, Settings, least_ess
 from jaxblr.mcmc.joint import HierarchicalPrior, Prior
-from jaxblr.mcmc.problem import Problem, first_failure, prepare
+from jaxblr.mcmc.problem import prepare
 from jaxblr.mcmc.progress import reporting
-from jaxblr.mcmc.sampler import Settings
+from jaxblr.mcmc.sampler import Metropolis
 from jaxblr.numerics.batching import (
     Shape,
     Window,
@@ -46,7 +47,7 @@ def run_mcmc(
     method: Method = "auto",
     num_warmup: int | None = None,
     thin: int | None = None,
-    state: ChainState | None = None,
+    state: Any = None,
     keep_draws: bool = True,
     return_row_precision: bool = False,
     progress: bool | None = None,
@@ -55,13 +56,14 @@ def run_mcmc(
 
     Check `.status`: it is 0 only where R-hat is under 1.01 and there are 400 effective draws, in
     the bulk and in the tails of every parameter. `lasso` and `horseshoe` bring their own Gibbs
-    sampler, which is thinned as far as it needs unless `thin` is given.
+    sampler, which is thinned as far as it needs.
 
     Args:
         method: "auto" tries independence proposals, and gives each data set that they do not fit
             Hamiltonian moves, thinned as far as it needs. The others run one kernel as it is.
-        num_warmup: Draws to drop. By default 23 for independence proposals, 300 for local moves.
-        thin: Steps for each draw. By default 1, or twice the dimension for the random walk.
+        num_warmup: Draws to drop. By default 23 for independence proposals, 300 otherwise.
+        thin: The least steps for each draw. By default 1, but 2 for the Gibbs sampler and twice
+            the dimension for the random walk.
         state: The `.state` of a run with the same model and method, to go on with no warm-up.
         keep_draws: False keeps only summaries, in memory that does not grow with `num_draws`.
         return_row_precision: Give each row's posterior mean precision, as an outlier score.
@@ -78,12 +80,10 @@ def run_mcmc(
         raise ValueError(f"method must be one of {get_args(Method)}, not {method!r}")
     if return_row_precision and getattr(prior, "row_precision", None) is None:
         raise ValueError("return_row_precision needs a prior with unknown row_precision")
-    if not isinstance(prior, HierarchicalPrior) and not isinstance(state, ChainState | None):
+    if state is not None and not isinstance(state, getattr(prior, "state_type", ChainState)):
         raise TypeError("state must be the .state of an earlier run with this prior")
     settings = Settings(
-        state.normals.shape[-1]
-        if isinstance(state, ChainState)
-        else _count("num_chains", num_chains, 1),
+        _count("num_chains", num_chains, 1) if state is None else state.position.shape[-1],
         _count("num_draws", num_draws, MIN_DRAWS),
         None if num_warmup is None else _count("num_warmup", num_warmup, 0),
         None if thin is None else _count("thin", thin, 1),
@@ -93,22 +93,29 @@ def run_mcmc(
         state is not None,
     )
     shown = False if isinstance(_probe(key), jax.core.Tracer) else progress
-    if isinstance(prior, HierarchicalPrior):
-        return prior.run(key, (X, y, precision, mask), state, settings, shown)
-
+    data = X, y, precision, mask
     with reporting("sampling", 1, bool(shown)):
-        draws, problem = _first_pass(
-            key, prior, X, y, precision, mask, state, settings=settings, shown=shown
-        )
-        # From Python, local moves are compiled and run only if some data set needs them.
-        traced = isinstance(draws.status, jax.core.Tracer)
-        needed = 1 if traced else int(np.count_nonzero(draws.state.uses_local_moves))
-    if method == "independence" or not needed:
+        sampler, draws, extra = _first_pass(key, prior, *data, state, settings, shown)
+        traced = isinstance(extra, jax.core.Tracer)
+        if not traced:
+            jax.block_until_ready(extra)
+            sampler.complain()
+    if method == "independence":
         return draws
-    with reporting("local moves", -(-needed // _group(draws.status.size)), bool(shown)):
-        data = (X, y, precision, mask) if problem.prior.row_precision is not None else (None,) * 4
-        draws = _second_pass(key, problem, draws, settings, False if traced else shown, *data)
-        return draws if traced else jax.block_until_ready(draws)
+    rows = (None,) * 4 if getattr(prior, "row_precision", None) is None else data
+
+    def again(carry: tuple) -> tuple:
+        return _next_pass(key, sampler, *carry, settings, False if traced else shown, *rows)
+
+    carry = draws, extra, np.int32(0)
+    if traced:
+        return lax.while_loop(lambda carry: carry[1].any(), again, carry)[0]
+    # From Python, the later passes are compiled and run only if some data set needs them.
+    label = sampler.pace.label
+    while needed := int(np.count_nonzero(carry[1])):
+        with reporting(label, -(-needed // _group(sampler, draws, settings)), bool(shown)):
+            carry, label = jax.block_until_ready(again(carry)), "thinning further"
+    return carry[0]
 
 
 @jax.jit
@@ -127,111 +134,109 @@ def _count(name: str, value: Any, least: int) -> int:
     return count
 
 
-def rebatch(tree: Any, old: Shape, new: Shape) -> Any:
+def _rebatch(tree: Any, old: Shape, new: Shape) -> Any:
     return jax.tree.map(lambda x: x.reshape(new + x.shape[len(old) :]), tree)
 
 
-def with_progress(settings: Settings, shown: bool | None, work: int, share: float) -> Settings:
+def _with_progress(settings: Settings, shown: bool | None, work: int, share: float) -> Settings:
     """Report progress if asked to, or if the work on one draw of each chain makes a long run."""
     long = work * settings.num_chains * settings.num_draws * (settings.thin or 1) >= _LONG
     return settings._replace(progress=share if (long if shown is None else shown) else 0.0)
 
 
-def _cost(problem: Problem) -> int:
-    rows = 0 if problem.rows is None else problem.rows.y.shape[-1]
-    return problem.least_squares.target.shape[-1] + 2 + rows
-
-
-def each(function: Any, numbers: Array, *rest: Any) -> Any:
-    """`vmap`, but for a single data set, whose loops are faster without it."""
+def _each(function: Any, numbers: Array, states: Any) -> Any:
+    """`vmap` over some data sets, but for a single one, whose loops are faster without it."""
+    arguments = numbers, jax.tree.map(lambda x: x[numbers], states)
     if len(numbers) > 1:
-        return jax.vmap(function)(numbers, *rest)
-    return rebatch(function(*rebatch((numbers, *rest), (1,), ())), (), (1,))
+        return jax.vmap(function)(*arguments)
+    return _rebatch(function(*_rebatch(arguments, (1,), ())), (), (1,))
 
 
 @compiled("settings", "shown")
 def _first_pass(
     key: PRNGKeyArray,
-    prior: Prior,
+    prior: Prior | HierarchicalPrior,
     X: ArrayLike,
     y: ArrayLike,
     precision: ArrayLike | None,
     mask: ArrayLike | None,
-    state: ChainState | None,
+    state: Any,
     settings: Settings,
     shown: bool | None,
-) -> tuple[Draws, Problem]:
-    problem = prepare(prior, check_rows(X, y, precision, mask))
-    batch, total = problem.batch_shape, math.prod(problem.batch_shape)
+) -> tuple[Sampler, Draws, Int[Array, " total"]]:
+    """Begin every data set, and give the extra thinning of its next pass: 0 if it needs none."""
+    rows = check_rows(X, y, precision, mask)
+    if isinstance(prior, HierarchicalPrior):
+        sampler = prior.sampler(rows, settings.method)
+    else:
+        sampler = Metropolis(prepare(prior, rows))
+    batch, total = sampler.batch_shape, math.prod(sampler.batch_shape)
     if total == 0:
         raise ValueError(f"the batch has shape {batch}, with no data set in it")
-    steps = min(settings.num_draws * (settings.thin or 1), 2048)
-    # The diagnostics hold several copies of each number.
-    limit = chunk_elements() // (4 * settings.num_chains * steps * _cost(problem))
-    chunks = -(-total // even_size(total, limit))
-    settings = with_progress(settings, shown, total * _cost(problem), 1 / chunks)
     if state is not None and state.status.shape != batch:
         raise ValueError(f"state has batch shape {state.status.shape}, but the data have {batch}")
-    states = rebatch(state, batch, (total,))
+    steps = min(settings.num_draws * (settings.thin or 1), 2048)
+    # The diagnostics hold several copies of each number.
+    limit = chunk_elements() // (4 * settings.num_chains * steps * sampler.cost)
+    chunks = -(-total // even_size(total, limit))
+    settings = _with_progress(settings, shown, total * sampler.cost, 1 / chunks)
+    states = _rebatch(state, batch, (total,))
 
-    def of_set(number: Array, state: ChainState | None) -> Draws:
-        target = problem.target(number)
-        if state is None:
-            state = sampler.start(target, settings)
-        elif (len(state.normals), state.normals.dtype) != (target.size, target.dtype):
-            raise ValueError("state comes from a run with other parameters or another dtype")
-        else:
-            codes = target.status, state.status
-            state = state._replace(status=first_failure(*((code != 0, code) for code in codes)))
-            if settings.method != "auto":
-                local = jnp.array(settings.method != "independence")
-                state = state._replace(uses_local_moves=local)
-        run = functools.partial(sampler.sample_independently, settings=settings)
-        arguments = jax.random.fold_in(key, 2 * number), target, state
-        if settings.method in ("auto", "independence"):
-            return run(*arguments)
-        return sampler.pending(jax.eval_shape(run, *arguments), state)
+    def of_chunk(sets: Window) -> tuple[Draws, Array]:
+        return _each(lambda *own: sampler.begin(key, *own, settings), sets.indices, states)
 
-    def of_chunk(sets: Window) -> Draws:
-        return each(of_set, sets.indices, jax.tree.map(lambda x: x[sets.indices], states))
-
-    return rebatch(map_windows(of_chunk, total, limit), (total,), batch), problem._replace(
-        rows=None
-    )
+    draws, needed = map_windows(of_chunk, total, limit)
+    extra = jnp.where(needed, draws.state.extra_thinning, 0)
+    return sampler.holding(None), _rebatch(draws, (total,), batch), extra
 
 
-def _group(total: int) -> int:
-    """How many data sets make local moves at once. Each waits for the slowest of its group."""
-    return 1 if jax.default_backend() == "cpu" else min(total, 1024)
+def _group(sampler: Sampler, draws: Draws, settings: Settings) -> int:
+    """How many data sets a later pass runs at once. Each waits for the slowest of its group."""
+    if jax.default_backend() == "cpu" and not sampler.pace.in_unison:
+        return 1
+    kept = settings.num_draws if settings.keep_draws else min(settings.num_draws, 1000)
+    numbers = settings.num_chains * (16 * sampler.cost + kept * draws.mean.shape[-1] // 2)
+    return even_size(draws.status.size, min(1024, chunk_elements() // numbers))
 
 
 @compiled("settings", "shown")
-def _second_pass(
+def _next_pass(
     key: PRNGKeyArray,
-    problem: Problem,
+    sampler: Sampler,
     draws: Draws,
+    extra: Int[Array, " total"],
+    attempt: Int[Array, ""],
     settings: Settings,
     shown: bool | None,
     X: ArrayLike | None,
     y: ArrayLike | None,
     precision: ArrayLike | None,
     mask: ArrayLike | None,
-) -> Draws:
-    problem = problem._replace(rows=None if X is None else check_rows(X, y, precision, mask))
-    batch, total = problem.batch_shape, math.prod(problem.batch_shape)
-    settings = with_progress(settings, shown, 256 * total * _cost(problem), 1.0)
-    draws = rebatch(draws, batch, (total,))
-    first, states = jax.tree.map(lambda x: x[0], draws), draws.state
+) -> tuple[Draws, Int[Array, " total"], Int[Array, ""]]:
+    """Sample each data set whose `extra` is not 0, and find that of the pass after this."""
+    group, pace = _group(sampler, draws, settings), sampler.pace
+    sampler = sampler.holding(None if X is None else check_rows(X, y, precision, mask))
+    batch, total = sampler.batch_shape, len(extra)
+    settings = _with_progress(settings, shown, pace.steps * total * sampler.cost, 1.0)
+    draws = _rebatch(draws, batch, (total,))
+    # The data sets that only fill a group make no steps.
+    states = draws.state._replace(extra_thinning=extra)
 
-    def of_set(number: Array, state: ChainState) -> Draws:
-        own = jax.random.fold_in(key, 2 * number + 1)
-        before = first if total == 1 else sampler.pending(first, state)
-        return sampler.sample_locally(own, problem.target(number), before, settings)
-
-    def of_group(numbers: Array) -> Draws:
-        return each(of_set, numbers, jax.tree.map(lambda x: x[numbers], states))
+    def of_set(number: Array, state: Any) -> Draws:
+        return sampler.sample(key, number, attempt, state, settings)
 
     if total == 1:
-        return rebatch(of_group(jnp.zeros(1, jnp.int32)), (1,), batch)
-    needed = sampler.needs_local_moves(draws)
-    return rebatch(redo_where(needed, of_group, draws, _group(total)), (total,), batch)
+        draws = _each(of_set, jnp.zeros(1, jnp.int32), states)
+    else:
+        draws = redo_where(extra > 0, lambda sets: _each(of_set, sets, states), draws, group)
+    retries = settings.method == "auto" and settings.could_converge and not settings.resumed
+    extra = jnp.where(retries & (attempt + 1 < pace.attempts), _further(draws, extra, pace), 0)
+    return _rebatch(draws, (total,), batch), extra, attempt + 1
+
+
+def _further(draws: Draws, extra: Array, pace: Pace) -> Int[Array, " total"]:
+    """The thinning that promises four times the effective draws that convergence asks for."""
+    more = extra * jnp.clip(4 * MIN_ESS / least_ess(draws), 2, 8).astype(jnp.int32)
+    more = jnp.minimum(more, pace.most_thinning)
+    hopeful = (draws.status == Status.NOT_CONVERGED) & (draws.rhat.max(-1) < pace.worst_rhat)
+    return jnp.where(hopeful & (more > extra), more, 0)

@@ -1,52 +1,78 @@
 """Sample one data set: independence proposals first, and local moves where they do badly."""
 
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import register_dataclass
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxblr.exact.status import Status
-from jaxblr.mcmc.chains import Record, Schedule, run_chains
-from jaxblr.mcmc.diagnostics import MIN_ESS, Diagnostics
+from jaxblr.mcmc.chains import Record, run_chains
+from jaxblr.mcmc.diagnostics import Diagnostics
 from jaxblr.mcmc.draws import ChainState, Draws
 from jaxblr.mcmc.fitting import fit_frame
 from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.independence import dispersion, independence
+from jaxblr.mcmc.interface import Pace, Sampler, Settings, least_ess, report, resume
 from jaxblr.mcmc.lines import Jump
 from jaxblr.mcmc.local import Adapting, Kernel, Rates, local_moves
-from jaxblr.mcmc.problem import first_failure
+from jaxblr.mcmc.problem import Problem, first_failure
 from jaxblr.mcmc.target import LogDensity
-from jaxblr.numerics.batching import chunk_elements, even_size
+from jaxblr.numerics.batching import Shape, chunk_elements, even_size
+from jaxblr.numerics.rows import Rows
 
 _MAX_DIVERGENCE = 0.02
-_MAX_EXTRA_THINNING = 32
-_ATTEMPTS = 3
 
 
-class Settings(NamedTuple):
-    """The arguments of `run_mcmc` that shape the program."""
+@register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Metropolis(Sampler):
+    """The sampler for a prior that has a density of (β, σ²)."""
 
-    num_chains: int
-    num_draws: int
-    num_warmup: int | None
-    thin: int | None
-    method: str
-    keep_draws: bool
-    row_precision: bool
-    resumed: bool
-    progress: float = 0.0
+    problem: Problem
+    pace = Pace("local moves", 256, in_unison=False, attempts=3, most_thinning=32, worst_rhat=1.3)
 
-    def thinning(self, size: int) -> int:
-        return self.thin or (2 * size + 2 if self.method == "random_walk" else 1)
+    @property
+    def batch_shape(self) -> Shape:
+        return self.problem.batch_shape
 
-    def warmup(self, default: int) -> int:
-        return 0 if self.resumed else default if self.num_warmup is None else self.num_warmup
+    @property
+    def cost(self) -> int:
+        rows = 0 if self.problem.rows is None else self.problem.rows.y.shape[-1]
+        return self.problem.least_squares.target.shape[-1] + 2 + rows
 
-    def schedule(self, dropped: int, numbers_a_step: int) -> Schedule:
-        block = max(8, min(2048, chunk_elements() // (self.num_chains * numbers_a_step)))
-        return Schedule(self.num_draws, dropped, block, self.keep_draws, self.progress)
+    def holding(self, rows: Rows | None) -> Sampler:
+        return Metropolis(self.problem._replace(rows=rows))
+
+    def begin(
+        self, key: PRNGKeyArray, number: Array, state: Any, settings: Settings
+    ) -> tuple[Draws, Array]:
+        target = self.problem.target(number)
+        if state is None:
+            state = _begin(target, settings)
+        else:
+            state = resume(state, target.size, target.dtype, target.status)
+            if settings.method != "auto":
+                local = jnp.array(settings.method != "independence")
+                state = state._replace(uses_local_moves=local)
+        run = functools.partial(_sample_independently, settings=settings)
+        arguments = jax.random.fold_in(key, 2 * number), target, state
+        if settings.method in ("auto", "independence"):
+            draws = run(*arguments)
+        else:
+            draws = _pending(jax.eval_shape(run, *arguments), state)
+        return draws, draws.state.uses_local_moves & (draws.state.status == 0)
+
+    def sample(
+        self, key: PRNGKeyArray, number: Array, attempt: Array, state: Any, settings: Settings
+    ) -> Draws:
+        keys = jax.random.split(jax.random.fold_in(key, 2 * number + 1), self.pace.attempts + 1)
+        target = self.problem.target(number)
+        return _sample_locally((keys[0], keys[attempt + 1]), target, state, settings)
 
 
 def step_cost(target: LogDensity) -> int:
@@ -65,7 +91,7 @@ def _evaluate(target: LogDensity, frame: Frame, z: Array) -> tuple[Array, Array]
     )
 
 
-def start(target: LogDensity, settings: Settings) -> ChainState:
+def _begin(target: LogDensity, settings: Settings) -> ChainState:
     """Fit the frame. Normals of NaN stand for a dispersed start that is yet to be drawn."""
     fitted = fit_frame(target)
     in_rival = fitted.has_rival & (jnp.arange(settings.num_chains) % 2 == 1)
@@ -83,7 +109,7 @@ def start(target: LogDensity, settings: Settings) -> ChainState:
     )
 
 
-def sample_independently(
+def _sample_independently(
     key: PRNGKeyArray, target: LogDensity, state: ChainState, settings: Settings
 ) -> Draws:
     """Run the independence sampler, and mark the state if local moves should replace it."""
@@ -103,14 +129,14 @@ def sample_independently(
         # A chain that lingers anywhere shows that the proposal has too little mass there.
         kept = record.draws[0].size
         local = state.has_rival | state.misses_tail | (record.rates.acceptance.mean() < 0.4)
-        local |= _least_ess(draws) < 0.15 * kept
-        local |= (draws.status != 0) & _could_converge(settings)
+        local |= least_ess(draws) < 0.15 * kept
+        local |= (draws.status != 0) & settings.could_converge
         local &= state.status == 0
     normals = jnp.where(local, state.normals, normals)
     return draws._replace(state=state._replace(normals=normals, uses_local_moves=local))
 
 
-def pending(like: Draws, state: ChainState) -> Draws:
+def _pending(like: Draws, state: ChainState) -> Draws:
     """A result with no draws in it yet."""
     empty: Any = None
     blank = jax.tree.map(
@@ -119,64 +145,28 @@ def pending(like: Draws, state: ChainState) -> Draws:
     return blank._replace(status=state.status, state=state)
 
 
-def _least_ess(draws: Draws) -> Array:
-    return jnp.minimum(draws.ess_bulk, draws.ess_tail).min()
-
-
-def _could_converge(settings: Settings) -> bool:
-    return settings.num_chains * settings.num_draws >= 4 * MIN_ESS
-
-
-def sample_locally(
-    key: PRNGKeyArray, target: LogDensity, before: Draws, settings: Settings
+def _sample_locally(
+    keys: tuple[Array, Array], target: LogDensity, state: ChainState, settings: Settings
 ) -> Draws:
-    """Warm up and run a local kernel. By default, thin further while that promises to converge."""
-    frame = before.state.frame
+    """Warm up and run a local kernel."""
+    frame, lines, warmup = state.frame, state.lines, settings.warmup(300)
     target, thin = target.around(frame.origin), settings.thinning(target.size)
-    density, lines = jax.jit(lambda z: _evaluate(target, frame, z)[0]), before.state.lines
+    density = jax.jit(lambda z: _evaluate(target, frame, z)[0])
     hamiltonian = settings.method != "random_walk"
     jump = Jump(lines, frame, density) if hamiltonian and lines is not None else None
     kernel = Kernel(density, hamiltonian, jump)
-    keys, warmup = jax.random.split(key, _ATTEMPTS + 1), settings.warmup(300)
-    normals = _disperse(keys[0], kernel, before.state.normals)
-    before = before._replace(state=before.state._replace(normals=normals))
-    # The warm-up is the first six blocks, so that the kernel is compiled once.
-    schedule = settings.schedule(warmup, 4 * target.size)
-    schedule = schedule._replace(block=min(schedule.block, max(warmup // 6, 8) if warmup else 50))
+    move = local_moves(kernel, warmup, thin * state.extra_thinning)
 
-    def attempt(carry: tuple[Draws, Array, Array]) -> tuple[Draws, Array, Array]:
-        draws, extra, number = carry
-        move = local_moves(kernel, warmup, thin * extra)
+    def advance(key: PRNGKeyArray, at: Adapting, draws: int) -> tuple[Adapting, Array, Rates]:
+        at, z, rates = move(key, at, draws)
+        quantities = _evaluate(target, frame, z.reshape(len(z), -1))[1]
+        return at, quantities.reshape(-1, *z.shape[1:]), rates
 
-        def advance(key: PRNGKeyArray, at: Adapting, draws: int) -> tuple[Adapting, Array, Rates]:
-            at, z, rates = move(key, at, draws)
-            quantities = _evaluate(target, frame, z.reshape(len(z), -1))[1]
-            return at, quantities.reshape(-1, *z.shape[1:]), rates
-
-        at = Adapting(kernel.at(draws.state.normals), draws.state.tuning, jnp.int32(0))
-        at, record = run_chains(keys[number + 1], advance, at, schedule)
-        state = draws.state._replace(
-            tuning=at.tuning, normals=at.walkers.position, extra_thinning=extra
-        )
-        draws = _report(target, state, record, settings)
-        # Aim at four times the effective draws that convergence asks for. Stuck chains are let be.
-        ess = _least_ess(draws)
-        more = extra * jnp.clip(4 * MIN_ESS / ess, 2, 8).astype(jnp.int32)
-        hopeful = (draws.status != 0) & (more <= _MAX_EXTRA_THINNING) & (number + 1 < _ATTEMPTS)
-        hopeful &= (draws.rhat.max() < 1.3) & _could_converge(settings)
-        retry = settings.method == "auto" and not settings.resumed
-        return draws, jnp.where(hopeful & retry, more, 0), number + 1
-
-    first = (
-        before,
-        jnp.where(needs_local_moves(before), before.state.extra_thinning, 0),
-        jnp.int32(0),
-    )
-    return lax.while_loop(lambda carry: carry[1] > 0, attempt, first)[0]
-
-
-def needs_local_moves(draws: Draws) -> Array:
-    return draws.state.uses_local_moves & (draws.state.status == 0)
+    at = Adapting(kernel.at(_disperse(keys[0], kernel, state.normals)), state.tuning, jnp.int32(0))
+    schedule = settings.schedule(warmup, 4 * target.size, tunes=True)
+    at, record = run_chains(keys[1], advance, at, schedule)
+    state = state._replace(tuning=at.tuning, normals=at.walkers.position)
+    return _report(target, state, record, settings)
 
 
 def _disperse(key: PRNGKeyArray, kernel: Kernel, normals: Array) -> Array:
@@ -197,21 +187,18 @@ def _report(target: LogDensity, state: ChainState, record: Record, settings: Set
     converged &= record.rates.divergence.mean() <= _MAX_DIVERGENCE
     converged &= ~state.misses_tail | (state.uses_local_moves & (settings.method != "random_walk"))
     converged &= ~state.has_rival | (settings.num_chains > 1)
-    values, summaries = record.draws, [record.mean, record.std, *record.diagnostics]
     if prior.knows_sigma:
-        known, total = prior.noise ** (2 / prior.power), values[0].size
-        fixed = [known, 0, *Diagnostics(1, total, total, 0)]  # type: ignore[arg-type]
-        summaries = [_insert(x, p, value) for x, value in zip(summaries, fixed, strict=True)]
-        values = _insert(values, p, known)
-    df = None if prior.df is None else values[-1]
-    scores = _row_precision(target, values) if settings.row_precision else None
-    kept = (jnp.moveaxis(values[:p], 0, -1), values[p], df) if settings.keep_draws else (None,) * 3
-    mean, std, rhat, bulk, tail, mcse = summaries
-    found = (*kept, scores, mean, std, mcse, rhat, bulk, tail, *record.rates)
-    found = jax.tree.map(lambda x: jnp.where(state.status == 0, x, jnp.nan), found)
-    status = first_failure((state.status != 0, state.status), (~converged, Status.NOT_CONVERGED))
-    errors = None if target.robust is None else target.robust.errors
-    return Draws(*found, status, state, errors)  # type: ignore[call-arg, arg-type]
+        known, total = prior.noise ** (2 / prior.power), record.draws[0].size
+        fixed = known, known, 0, Diagnostics(1, total, total, 0)  # type: ignore[arg-type]
+        found = jax.tree.map(lambda x, value: _insert(x, p, value), record[:-1], fixed)
+        record = Record._make((*found, record.rates))
+    usable = state.status == 0
+    status = first_failure((~usable, state.status), (~converged, Status.NOT_CONVERGED))
+    draws = report(record, p, usable, status, state, settings.keep_draws, "df")
+    if settings.row_precision:
+        scores = _row_precision(target, record.draws)
+        draws = draws._replace(row_precision=jnp.where(usable, scores, jnp.nan))
+    return draws._replace(errors=None if target.robust is None else target.robust.errors)
 
 
 def _insert(x: Array, at: int, value: Any) -> Array:

@@ -83,8 +83,6 @@ def prepare(prior: "ShrinkagePrior", rows: Rows) -> Problem:
     """Reduce each data set once, so that no step of a chain reads more than p rows."""
     (n, p), dtype = rows.X.shape[-2:], rows.X.dtype
     batch = batch_shape(prior=prior.batch_shape, data=rows.batch_shape)
-    if 0 in batch:
-        raise ValueError(f"the batch has shape {batch}, with no data set in it")
     flat, shrunk = prior.columns(p)
     order, f = np.concatenate([flat, shrunk]), len(flat)
     if (order != np.arange(p)).any():

@@ -42,7 +42,7 @@ class Walkers(NamedTuple):
     tau: Float[Array, " chains"]
     log_step: Float[Array, " chains"]
     activity: Float[Array, " p"]
-    """A moving average of log(1 + θ²), by which the leading columns of a wide design are chosen."""
+    """The average of log(1 + θ²) in warm-up, which chooses the leading columns of a wide design."""
 
 
 class Noise(NamedTuple):
@@ -67,11 +67,6 @@ def start(key: PRNGKeyArray, design: Design, chains: int) -> Walkers:
     tau = level / jnp.exp(jnp.log(design.unit).mean())
     activity = matvec(design.matrix.T, design.target) ** 2 * rows
     return Walkers(0 * theta, theta, 1 + 0 * tau, tau, 0 * tau - 0.7, jnp.log1p(activity))
-
-
-def leading_columns(design: Design, activity: Array) -> Int[Array, " k"]:
-    """The columns that are not integrated out with the bulk. Only a wide design has a bulk."""
-    return lax.top_k(activity, min(_MOST_LEADING, len(design.matrix)))[1]
 
 
 def randomness(design: Design, family: Family, chains: int) -> Callable[[PRNGKeyArray, int], Noise]:
@@ -107,22 +102,22 @@ class Kernel(NamedTuple):
 
     design: Design
     family: Family
-    leading: Int[Array, " k"]
+    leading: Int[Array, " k"] | slice
     rate: Float[Array, ""]
     columns: Float[Array, "rows k"]
     gram: Float[Array, "k k"] | None
 
     @classmethod
-    def build(cls, design: Design, family: Family, leading: Array, rate: Array) -> "Kernel":
+    def build(cls, design: Design, family: Family, activity: Array, rate: Array) -> "Kernel":
         if design.is_wide:
+            leading = lax.top_k(activity, min(_MOST_LEADING, len(design.matrix)))[1]
             return cls(design, family, leading, rate, design.matrix[:, leading], None)
         gram = einsum("ri,rj->ij", design.matrix, design.matrix)
-        return cls(design, family, leading, rate, design.matrix, gram)
+        return cls(design, family, slice(None), rate, design.matrix, gram)
 
     def step(self, noise: Noise, at: Walkers) -> tuple[Walkers, Array]:
         """The new state, and the probability with which each chain's τ moved."""
-        design, wide = self.design, self.design.is_wide
-        own = self.leading if wide else slice(None)
+        design, wide, own = self.design, self.design.is_wide, self.leading
         gamma, theta, unit = at.gamma[:, own], at.theta[:, own], design.unit[own][None]
 
         # Axis 0 holds the present scales and the proposed ones, which are factored in one call.
@@ -169,7 +164,7 @@ class Kernel(NamedTuple):
         theta = self._local(noise.local, gamma, sigma, theta, tau[:, None] * design.unit[None])
         activity = at.activity
         if wide:
-            activity += (jnp.log1p(theta**2).mean(0) - activity) / 200
+            activity += jnp.where(self.rate > 0, jnp.log1p(theta**2).mean(0) - activity, 0) / 200
         log_step = jnp.minimum(at.log_step + self.rate * (acceptance - _ACCEPTANCE), 1)
         return Walkers(gamma, theta, sigma, tau, log_step, activity), acceptance
 

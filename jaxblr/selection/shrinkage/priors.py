@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import register_dataclass
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike
 
 from jaxblr.exact.inputs import batch_shape
-from jaxblr.mcmc.draws import Draws
 from jaxblr.mcmc.joint import HierarchicalPrior
-from jaxblr.mcmc.sampler import Settings
 from jaxblr.numerics.batching import Shape
-from jaxblr.selection.shrinkage.run import run
+from jaxblr.numerics.rows import Rows
+from jaxblr.selection.shrinkage.design import prepare
+from jaxblr.selection.shrinkage.sampler import Gibbs, ShrinkageState
 
 Unpenalised = Literal["intercept"] | int | Sequence[int] | None
 _STATIC = {"static": True}
@@ -34,6 +34,7 @@ class ShrinkagePrior(HierarchicalPrior):
     unpenalised: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
     checks_intercept: bool = dataclasses.field(metadata=_STATIC)
     standardise: bool = dataclasses.field(metadata=_STATIC)
+    state_type = ShrinkageState
 
     @property
     def batch_shape(self) -> Shape:
@@ -52,10 +53,10 @@ class ShrinkagePrior(HierarchicalPrior):
             )
         return np.flatnonzero(flat), np.flatnonzero(~flat)
 
-    def run(
-        self, key: PRNGKeyArray, data: tuple, state: Any, settings: Settings, shown: bool | None
-    ) -> Draws:
-        return run(key, self, data, state, settings, shown)
+    def sampler(self, rows: Rows, method: str) -> Gibbs:
+        if method != "auto":
+            raise ValueError(f"the {self.family} has its own Gibbs sampler: leave method as 'auto'")
+        return Gibbs(prepare(self, rows), self)
 
 
 def lasso(
