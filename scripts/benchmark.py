@@ -22,7 +22,8 @@ def main():
     options = parser.parse_args()
     modules = pkgutil.iter_modules([str(Path(__file__).parent / "benchmarks")])
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
-    for chosen in options.jobs or [module.name for module in modules if module.name != "harness"]:
+    every = [module.name for module in modules if module.name not in ("harness", "by_hand")]
+    for chosen in options.jobs or every:
         module, _, name = chosen.partition(".")
         # Each module lists in JOBS its functions, which take `small` and print their results.
         jobs = {job.__name__: job for job in importlib.import_module(f"benchmarks.{module}").JOBS}
