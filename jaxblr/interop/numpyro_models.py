@@ -28,7 +28,7 @@ from jaxblr.mcmc.joint import Prior, check_prior
 from jaxblr.mcmc.parameters import is_distribution
 from jaxblr.mcmc.priors import IndependentPrior
 from jaxblr.mcmc.separate import Separate
-from jaxblr.numerics.floats import einsum, matvec, nonzero
+from jaxblr.numerics.floats import einsum, nonzero
 from jaxblr.numerics.rows import Rows
 from jaxblr.selection.shrinkage import ShrinkagePrior
 from jaxblr.selection.shrinkage.scales import FAMILIES
@@ -208,6 +208,7 @@ def _observe(rows: Rows, observed: bool, beta: Array, sigma: Array, df: Any = No
     if weights is not None:
         X, y = jnp.where(weights[:, None] != 0, X, 0), jnp.where(present, y, 0)
         sigma = sigma / jnp.sqrt(nonzero(weights))
-    mean = matvec(X, beta)
+    # Over several chains, the gradient of a plain product is many times faster than `matvec`'s.
+    mean = einsum("np,p->n", X, beta)
     noise = dist.Normal(mean, sigma) if df is None else dist.StudentT(df, mean, sigma)
     numpyro.sample("y", noise.mask(present).to_event(1), obs=y if observed else None)

@@ -63,8 +63,12 @@ def ridge(
     residual: Float[Array, "... r"],
     present: Float[Array, "... k"],
     theta: Float[Array, "... k"],
+    far: bool = False,
 ) -> Ridge:
-    """Factor I + Θ `gram` Θ, given the `residual` that the `present` coefficients leave."""
+    """Factor I + Θ `gram` Θ, given the `residual` that the `present` coefficients leave.
+
+    If they may be `far` from the best, the least sum of squares is not found by a subtraction.
+    """
     rank, pull = theta.ndim, -present / theta
     matrix, gram = with_rank(matrix, rank + 1), with_rank(gram, rank + 1)
     border = theta * matvec(matrix.mT, residual) + pull
@@ -79,9 +83,13 @@ def ridge(
         return stack_rows(data, join(_identity(matrix), pull))
 
     factor = _factor(bordered, root, matrix, residual, theta, pull)
-    target = factor[..., :-1, -1]
+    factor, target = factor[..., :-1, :-1], factor[..., :-1, -1]
+    if far:
+        best = solve_rows(factor, target[..., None, :])[..., 0, :]
+        residual -= matvec(matrix, theta * best)
+        return Ridge(factor, target, jnp.sum(residual**2, -1) + jnp.sum((best - pull) ** 2, -1))
     least = jnp.maximum(whole - jnp.sum(target**2, -1), jnp.finfo(theta.dtype).eps * whole)
-    return Ridge(factor[..., :-1, :-1], target, least)
+    return Ridge(factor, target, least)
 
 
 def row_factor(

@@ -1,6 +1,7 @@
 """The Gibbs kernel as a sampler for `run_mcmc`: its start, its warm-up and its draws."""
 
 import dataclasses
+import functools
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -84,7 +85,8 @@ class Gibbs(Sampler):
         key, design, _ = self._member(key, number, self.pace.attempts)
         code, chains, p = self.problem.status.ravel()[number], settings.num_chains, len(self.order)
         if state is None:
-            state = ShrinkageState(kernel.start(key, design, chains), jnp.int32(1), code)
+            walkers = kernel.start(key, design, FAMILIES[self.prior.family], chains)
+            state = ShrinkageState(walkers, jnp.int32(1), code)
         else:
             state = resume(state, len(design.unit), design.unit.dtype, code)
 
@@ -103,7 +105,6 @@ class Gibbs(Sampler):
         family, dtype = FAMILIES[self.prior.family], design.target.dtype
         warmup, back = settings.warmup(_WARMUP), np.argsort(self.order)
         thin = (settings.thin or self.pace.steps) * state.extra_thinning
-        randomness = kernel.randomness(design, family, settings.num_chains)
 
         def observe(at: Walkers) -> Array:
             return jnp.concatenate([at.gamma, at.sigma[:, None], at.tau[:, None]], 1)
@@ -113,8 +114,9 @@ class Gibbs(Sampler):
             # Only a block that is dropped whole tunes, and it is not thinned in full.
             tuning = done + draws <= warmup
             rate = jnp.where(tuning, 2 * lax.rsqrt(done.astype(dtype) + 100), 0)
-            step = Kernel.build(design, family, walkers.activity, rate).step
-            move = stepwise(step, observe, jnp.where(tuning, (thin + 3) // 4, thin), randomness)
+            own = Kernel.build(design, family, walkers.activity, rate)
+            randomness = functools.partial(own.noise, settings.num_chains)
+            move = stepwise(own.step, observe, jnp.where(tuning, (thin + 3) // 4, thin), randomness)
             walkers, seen, rates = move(first, walkers, draws)
             seen = seen.transpose(1, 0, 2).reshape(seen.shape[1], -1)
             gamma, sigma, tau = seen[:-2], seen[-2:-1], seen[-1:]
