@@ -11,7 +11,7 @@ from jaxblr.exact.inputs import check_columns, compiled, float_type
 from jaxblr.numerics import gamma, student_t
 from jaxblr.numerics.absorb import absorb
 from jaxblr.numerics.batching import aligned, index_batch
-from jaxblr.numerics.floats import diagonal, einsum, total
+from jaxblr.numerics.floats import diagonal, einsum, matvec, total
 from jaxblr.numerics.rows import Rows
 from jaxblr.numerics.solve import is_singular, solve, whiten
 from jaxblr.numerics.triangle import empty, unshifted
@@ -97,6 +97,8 @@ class MultivariateT:
     scale: Float[Array, "*batch"]
     root: Float[Array, "*#batch m p"]
     noise: Float[Array, "*#batch m"] | None
+    inverse: Float[Array, "*#batch m m"] | None = None
+    """The inverse of `root`, where it is known and triangular."""
 
     @property
     @compiled()
@@ -119,7 +121,11 @@ class MultivariateT:
         x, loc = _with(x, self.loc)
         m, p = self.root.shape[-2:]
         check_columns("x", x.shape, m)
-        if self.noise is None:
+        if self.inverse is not None:
+            inverse, gap = aligned(self.inverse, (x - loc)[..., None])
+            squares = total(matvec(inverse, gap[..., 0]) ** 2)
+            log_root = -total(jnp.log(diagonal(self.inverse)))
+        elif self.noise is None:
             # The triangle of the rows of rootᵀ is a square root of the scale matrix.
             rows = Rows(self.root.mT, jnp.zeros(p, x.dtype))
             square = absorb(empty(m, x.dtype), rows)
@@ -139,7 +145,8 @@ class MultivariateT:
         )
 
     def __getitem__(self, key: Any) -> "MultivariateT":
-        cores = MultivariateT(1, 0, 0, 2, None if self.noise is None else 1)  # type: ignore[arg-type]
+        optional = (None if x is None else core for x, core in ((self.noise, 1), (self.inverse, 2)))
+        cores = MultivariateT(1, 0, 0, 2, *optional)  # type: ignore[arg-type]
         return jax.tree.map(lambda x, core: index_batch(x, core, self.df.shape, key), self, cores)
 
 

@@ -1,5 +1,7 @@
 """What a belief says about coefficients, contrasts, new responses and the noise."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
@@ -7,8 +9,10 @@ from jaxblr.exact.belief import NIG, Examined, covariance_root, examine
 from jaxblr.exact.distributions import InverseGamma, MultivariateT, StudentT
 from jaxblr.exact.inputs import batch_shape, check_columns, compiled, per_row
 from jaxblr.numerics.batching import aligned, with_rank
-from jaxblr.numerics.floats import matvec, total
+from jaxblr.numerics.leverage import project
+from jaxblr.numerics.rows import Rows
 from jaxblr.numerics.solve import whiten
+from jaxblr.numerics.triangle import Triangle, as_given, with_batch_rank
 
 
 def noise_scale(found: Examined, sigma2: ArrayLike | None) -> tuple[Array, Array]:
@@ -38,15 +42,23 @@ def _joint(loc: Array, root: Array, noise: Array | None, scale: Array, df: Array
     )
 
 
-def _project(nig: NIG, name: str, rows: ArrayLike) -> tuple[Array, Array]:
-    """The mean of `rows β`, and a root of `rows V rowsᵀ`."""
+def _matched(nig: NIG, name: str, rows: ArrayLike) -> tuple[Triangle, Array]:
+    """The belief's triangle and the rows, checked and with the same number of batch axes."""
     rows = jnp.asarray(rows, nig.dtype)
     check_columns(name, rows.shape, nig.num_coefficients, 2)
     rank = len(batch_shape(**{"belief": nig.batch_shape, name: rows.shape[:-2]}))
-    triangle, rows = nig.triangle, with_rank(rows, rank + 2)
-    root = whiten(triangle, rows)
-    shift = with_rank(triangle.y_shift, rank)[..., None] * rows[..., 0]
-    return matvec(root, with_rank(triangle.sums.target, rank + 1)) + shift, root
+    return with_batch_rank(nig.triangle, rank), with_rank(rows, rank + 2)
+
+
+def _moments(triangle: Triangle, rows: Array) -> tuple[Array, Array]:
+    """The mean of `rows β`, and the diagonal of `rows V rowsᵀ`."""
+    variance, fitted = project(triangle, Rows(rows, rows[..., 0]))
+    return fitted + triangle.y_shift[..., None] * rows[..., 0], variance
+
+
+def _joint_moments(triangle: Triangle, rows: Array) -> tuple[Array, Array]:
+    """The mean of `rows β`, and a root of `rows V rowsᵀ`."""
+    return _moments(triangle, rows)[0], whiten(triangle, rows)
 
 
 def noise_of_rows(X: Array, precision: ArrayLike | None) -> Float[Array, "... m"]:
@@ -69,8 +81,8 @@ def contrast(
     """The marginal of each entry of Cβ. With rows of a design as C, this is the fitted mean."""
     if jnp.ndim(C) == 1:
         return contrast(nig, jnp.asarray(C)[None], sigma2=sigma2)[..., 0]
-    loc, root = _project(nig, "C", C)
-    return _marginals(loc, jnp.sqrt(total(root**2)), *noise_scale(examine(nig, sigma2), sigma2))
+    loc, variance = _moments(*_matched(nig, "C", C))
+    return _marginals(loc, jnp.sqrt(variance), *noise_scale(examine(nig, sigma2), sigma2))
 
 
 @compiled()
@@ -82,8 +94,9 @@ def predict(
     sigma2: ArrayLike | None = None,
 ) -> StudentT:
     """The marginal of a new response at each row x: t with scale² (b/a) (1/precision + xᵀVx)."""
-    loc, root = _project(nig, "X", X)
-    variance = jnp.add(*aligned(total(root**2), noise_of_rows(root, precision)))
+    triangle, X = _matched(nig, "X", X)
+    loc, variance = _moments(triangle, X)
+    variance = jnp.add(*aligned(variance, noise_of_rows(X, precision)))
     return _marginals(loc, jnp.sqrt(variance), *noise_scale(examine(nig, sigma2), sigma2))
 
 
@@ -91,9 +104,9 @@ def predict(
 def joint_coefficients(nig: NIG, *, sigma2: ArrayLike | None = None) -> MultivariateT:
     """The joint distribution of β."""
     found = examine(nig, sigma2)
-    return _joint(
-        found.solution.coefficients, covariance_root(nig).mT, None, *noise_scale(found, sigma2)
-    )
+    loc, root = found.solution.coefficients, covariance_root(nig).mT
+    joint = _joint(loc, root, None, *noise_scale(found, sigma2))
+    return dataclasses.replace(joint, inverse=as_given(nig.triangle).factor)
 
 
 @compiled()
@@ -101,7 +114,8 @@ def joint_contrast(
     nig: NIG, C: Float[ArrayLike, "... m p"], *, sigma2: ArrayLike | None = None
 ) -> MultivariateT:
     """The joint distribution of Cβ."""
-    return _joint(*_project(nig, "C", C), None, *noise_scale(examine(nig, sigma2), sigma2))
+    loc, root = _joint_moments(*_matched(nig, "C", C))
+    return _joint(loc, root, None, *noise_scale(examine(nig, sigma2), sigma2))
 
 
 @compiled()
@@ -113,7 +127,7 @@ def joint_predict(
     sigma2: ArrayLike | None = None,
 ) -> MultivariateT:
     """The joint distribution of new responses at the rows of X."""
-    loc, root = _project(nig, "X", X)
+    loc, root = _joint_moments(*_matched(nig, "X", X))
     return _joint(
         loc, root, noise_of_rows(root, precision), *noise_scale(examine(nig, sigma2), sigma2)
     )

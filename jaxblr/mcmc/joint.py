@@ -12,8 +12,7 @@ from jaxblr.exact.inputs import batch_shape, check_columns, check_rows, compiled
 from jaxblr.mcmc.errors import mixture
 from jaxblr.mcmc.priors import IndependentPrior
 from jaxblr.numerics.batching import aligned, with_rank
-from jaxblr.numerics.floats import matvec
-from jaxblr.numerics.rows import Rows
+from jaxblr.numerics.rows import Rows, residuals
 from jaxblr.numerics.special import LOG_2PI
 
 Prior = NIG | IndependentPrior
@@ -93,7 +92,7 @@ def log_joint(
     sigma2, nu = jnp.where(sigma2 <= 0, 1, sigma2), jnp.where(nu <= 0, 1, nu)
 
     count, log_weight = rows.totals()
-    squares = (rows.weigh(rows.y) - matvec(rows.weigh(rows.X), beta)) ** 2 / sigma2[..., None]
+    squares = residuals(rows, beta) ** 2 / sigma2[..., None]
     terms = [log_weight / 2 - count / 2 * jnp.log(sigma2)]
     if general is None or general.row_precision is None:
         terms += [-squares.sum(-1) / 2, -count / 2 * LOG_2PI]

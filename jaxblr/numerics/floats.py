@@ -12,11 +12,12 @@ from jaxblr.numerics.batching import Tree
 
 # Without this, a float32 product is TF32 on a GPU and bfloat16 on a TPU.
 einsum = partial(jnp.einsum, precision="highest")
+_FEW = 8
 
 
 def _reduce(pairwise: Callable, whole: Callable, x: Array, axis: int = -1) -> Array:
     # On a CPU a reduction is a call of its own, which a few fused terms beat tenfold.
-    if not 0 < x.shape[axis] <= 8:
+    if not 0 < x.shape[axis] <= _FEW:
         return whole(x, axis)
     return reduce(pairwise, (lax.index_in_dim(x, k, axis, False) for k in range(x.shape[axis])))
 
@@ -27,9 +28,11 @@ largest = jax.jit(partial(_reduce, lax.max, jnp.max), static_argnums=1)
 
 def matvec(matrix: Float[Array, "... m k"], vector: Float[Array, "... k"]) -> Float[Array, "... m"]:
     """Multiply, broadcasting over leading axes without copying a shared matrix."""
-    if matrix.size // max(matrix.shape[-2] * matrix.shape[-1], 1) * vector.shape[-1] < vector.size:
+    m, k = matrix.shape[-2:]
+    shared = matrix.size // max(m * k, 1) * k < vector.size
+    if shared or (m > _FEW and _FEW < k <= 40):
         return einsum("...mk,...k->...m", matrix, vector)
-    # On a CPU, many small products run faster as one fused sum than as a batched dot.
+    # On a CPU, short rows and long ones run faster as one fused sum than as a batched dot.
     return total(matrix * vector[..., None, :])
 
 

@@ -8,7 +8,7 @@ from jax.scipy.special import digamma, ndtri
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxblr.numerics.batching import Shape, aligned, with_rank
-from jaxblr.numerics.special import LOG_2PI, exp_excess, newton, stirling_error
+from jaxblr.numerics.special import LOG_2PI, exp_excess, integrate, newton, stirling_error
 
 
 def log_density(s: Array, a: Array) -> Array:
@@ -16,25 +16,29 @@ def log_density(s: Array, a: Array) -> Array:
     return (jnp.log(a) - LOG_2PI) / 2 - stirling_error(a) - a * exp_excess(s)
 
 
-def _outward(s: Array, a: Array, upper: Array) -> tuple[Array, Array]:
-    """A double-exponential rule for a tail: steps from s, and weights over the density at s."""
+def _outward(s: Array, a: Array, offset: Array | None = None) -> Array:
+    """The probability beyond s, away from the mode, over the density at s.
+
+    With an `offset`, each step from s counts `offset + step` times. The rule is double-exponential.
+    """
     spacing = 0.07 if s.dtype == jnp.float64 else 0.2
     t = np.arange(-3.6, 5.5, spacing)
     reach = np.exp(t - np.exp(-t))
-    nodes, weights = (
-        with_rank(jnp.asarray(x, s.dtype), s.ndim + 1)
-        for x in (reach, spacing * reach * (1 + np.exp(-t)))
-    )
-    s, a, upper = s[..., None], a[..., None], upper[..., None]
     slope, curvature = a * jnp.expm1(s), a * jnp.exp(s)
     width = lax.stop_gradient(1 / (jnp.abs(slope) + jnp.sqrt(curvature)))
-    steps = jnp.minimum(jnp.where(upper, width, -width) * nodes, 30)
-    return steps, width * weights * jnp.exp(-slope * steps - curvature * exp_excess(steps))
+    signed = jnp.where(s > 0, width, -width)
+
+    def density(node: Array) -> Array:
+        step = jnp.minimum(signed * node, 30)
+        value = jnp.exp(-slope * step - curvature * exp_excess(step))
+        return value if offset is None else value * (offset + step)
+
+    return width * integrate(density, reach, spacing * reach * (1 + np.exp(-t)), s.dtype)
 
 
 def _log_tail(s: Array, a: Array, upper: Array) -> Array:
     """The log of the probability above s, or below it."""
-    outer = jnp.log(_outward(s, a, s > 0)[1].sum(-1)) + log_density(s, a)
+    outer = jnp.log(_outward(s, a)) + log_density(s, a)
     return jnp.where(upper == (s > 0), outer, jnp.log1p(-jnp.exp(outer)))
 
 
@@ -45,22 +49,26 @@ def survival(s: Array, a: Array) -> Array:
     return jnp.where(s == -jnp.inf, 1 + 0 * a, found)
 
 
+def _towards(s: Array, goal: Array, a: Array, upper: Array) -> Array:
+    log_tail = _log_tail(s, a, upper)
+    move = (log_tail - goal) * jnp.exp(log_tail - log_density(s, a))
+    return jnp.where(upper, move, -move)
+
+
 def inverse_survival(q: Array, a: Array) -> Array:
     """The s that has probability q above it."""
     q, a = jnp.broadcast_arrays(*aligned(q, a))
     upper = q < 0.5
     tail = jnp.where(upper, q, 1 - q)
     inside = jnp.where(tail == 0, 0.5, tail)
-
-    def step(s: Array) -> Array:
-        log_tail = _log_tail(s, a, upper)
-        move = (log_tail - jnp.log(inside)) * jnp.exp(log_tail - log_density(s, a))
-        return s + jnp.where(upper, move, -move)
-
     # The log of either tail is concave, so the steps are monotone from a start too far out.
     z = jnp.abs(ndtri(inside)) / jnp.sqrt(a)
-    start = jnp.where(upper, jnp.log1p(z + z**2 / 2), -z - z**2 / 2)
-    return jnp.where(tail == 0, jnp.where(upper, jnp.inf, -jnp.inf) + a, newton(step, start, 8))
+    outside = jnp.where(upper, jnp.log1p(z + z**2 / 2), -z - z**2 / 2)
+    # Where it holds, Wilson and Hilferty's cube is closer.
+    root = (jnp.where(upper, z, -z) - 1 / (3 * a)) / 3
+    start = jnp.where((a > 1) & (root > -0.5), 3 * jnp.log1p(root), outside)
+    s = newton(_towards, start, lax.rsqrt(1 + a), jnp.log(inside), a, upper)
+    return jnp.where(tail == 0, jnp.where(upper, jnp.inf, -jnp.inf) + a, s)
 
 
 def standard_gamma(key: PRNGKeyArray, a: Array, shape: Shape) -> Array:
@@ -112,7 +120,6 @@ def _follow_shape(draws: Array, a: Array) -> Array:
 def _follow_shape_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     draws, a = _follow_shape(*primals), primals[1]
     s = jnp.log(draws / a)
-    steps, weights = _outward(s, a, s > 0)
     # The score of a is log x - ψ(a). Its integral over either tail moves the quantile.
-    score = steps + (s + jnp.log(a) - digamma(a))[..., None]
-    return draws, draws * jnp.where(s > 0, 1, -1) * (weights * score).sum(-1) * tangents[1]
+    score = _outward(s, a, s + jnp.log(a) - digamma(a))
+    return draws, draws * jnp.where(s > 0, score, -score) * tangents[1]

@@ -22,7 +22,6 @@ from jaxblr.numerics.floats import (
     join,
     largest,
     matvec,
-    subtract_multiple,
     total,
 )
 from jaxblr.numerics.rows import Rows, Source
@@ -149,11 +148,7 @@ def _row_summer(source: Source, block: int, x_shift: Array, y_shift: Array) -> C
 
 
 def _columns(rows: Rows, x_shift: Array, y_shift: Array) -> list[Array]:
-    lead = rows.X[..., 0]
-    given = [rows.X[..., j] for j in range(1, rows.X.shape[-1])] + [rows.y]
-    shifts = [x_shift[..., j] for j in range(1, rows.X.shape[-1])] + [y_shift]
-    shifted = [subtract_multiple(x, s[..., None], lead) for x, s in zip(given, shifts, strict=True)]
-    return list(jnp.broadcast_arrays(*(rows.weigh(column) for column in (lead, *shifted))))
+    return list(jnp.broadcast_arrays(*rows.shifted_columns(x_shift), rows.shifted_y(y_shift)))
 
 
 def _sum_each(terms: list[Array]) -> Array:

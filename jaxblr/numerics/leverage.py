@@ -1,16 +1,74 @@
-"""The leverages and residuals of the rows that a triangle holds."""
+"""The fitted values and leverages of rows under a triangle, in memory that does not grow with p."""
 
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
-from jaxblr.numerics.floats import matvec, total
+from jaxblr.numerics.batching import Window, chunk_elements, map_windows
+from jaxblr.numerics.floats import diagonal, einsum, matvec, total
 from jaxblr.numerics.rows import Rows
-from jaxblr.numerics.solve import solve_rows
-from jaxblr.numerics.triangle import Triangle
+from jaxblr.numerics.solve import inverse_columns, solve, solve_rows
+from jaxblr.numerics.triangle import Triangle, is_first
+
+# Up to this many columns, substitution written out in full is one pass over the rows.
+_UNROLLED = 24
+
+
+def project(
+    triangle: Triangle, rows: Rows
+) -> tuple[Float[Array, "*design n"], Float[Array, "*batch n"]]:
+    """Each row's w xᵀ(RᵀR)⁻¹x, and its weighted fitted value in the shifted columns.
+
+    `rows.y` is not read. All batch ranks must be equal.
+    """
+    factor, (n, p) = triangle.sums.factor, rows.X.shape[-2:]
+    designs = math.prod(jnp.broadcast_shapes(triangle.design_shape, rows.design_shape))
+    shifted = _shifted_solution(triangle)
+    if p <= _UNROLLED and designs * n >= p**3 // 8:
+        return _substitute(factor, shifted, rows, triangle.x_shift)
+    inverse = inverse_columns(factor) if n >= 8 * p else None
+
+    def of_window(window: Window) -> tuple[Array, Array]:
+        axis = rows.X.ndim - 2
+        some = jax.tree.map(lambda part: lax.dynamic_slice_in_dim(part, *window, axis), rows)
+        X = some.shifted_X(triangle.x_shift)
+        if inverse is None:
+            return total(solve_rows(factor, X, transpose=True) ** 2), matvec(X, shifted)
+        # Fused with the sum after it, a matrix product runs several times slower.
+        white = lax.optimization_barrier(einsum("...kp,...np->...kn", inverse, X))
+        return total(white**2, -2), matvec(X, shifted)
+
+    limit = max(8 * p, chunk_elements() // max(1, designs * p))
+    return map_windows(of_window, n, limit, axis=rows.X.ndim - 2)
 
 
 def leverages(
     triangle: Triangle, rows: Rows
 ) -> tuple[Float[Array, "*design n"], Float[Array, "*batch n"]]:
-    """Each row's w xᵀ(RᵀR)⁻¹x and weighted residual. All batch ranks must be equal."""
-    white = solve_rows(triangle.sums.factor, rows.shifted_X(triangle.x_shift), transpose=True)
-    return total(white**2), rows.shifted_y(triangle.y_shift) - matvec(white, triangle.sums.target)
+    """Each row's leverage and weighted residual."""
+    leverage, fitted = project(triangle, rows)
+    return leverage, rows.shifted_y(triangle.y_shift) - fitted
+
+
+def _shifted_solution(triangle: Triangle) -> Float[Array, "*batch p"]:
+    """Shifts change coefficient 0 alone, which row 0 of the triangle gives back."""
+    beta, row = solve(triangle).coefficients, triangle.sums.factor[..., 0, :]
+    others = jnp.where(is_first(beta), 0, beta)
+    first = (triangle.sums.target[..., 0] - total(row * others)) / row[..., 0]
+    return jnp.where(is_first(beta), first[..., None], beta)
+
+
+def _substitute(factor: Array, shifted: Array, rows: Rows, x_shift: Array) -> tuple[Array, Array]:
+    columns = rows.shifted_columns(x_shift)
+    scale, white = 1 / diagonal(factor), []
+    for j, column in enumerate(columns):
+        known = sum(done * factor[..., k, j, None] for k, done in enumerate(white))
+        white.append((column - known) * scale[..., j, None])
+    if shifted.shape[:-1] == factor.shape[:-2]:
+        fitted = sum(column * shifted[..., j, None] for j, column in enumerate(columns))
+    else:
+        fitted = matvec(rows.shifted_X(x_shift), shifted)
+    return sum(part**2 for part in white), fitted

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxblr.numerics.batching import Selection, Shape, Tree, Window, even_size, take, with_rank
-from jaxblr.numerics.floats import join, nonzero, stack_rows, subtract_multiple, total
+from jaxblr.numerics.floats import join, matvec, nonzero, stack_rows, subtract_multiple, total
 from jaxblr.numerics.triangle import Centre, shift_rows
 
 
@@ -60,6 +60,12 @@ class Rows(NamedTuple):
     def shifted_X(self, x_shift: Array) -> Array:
         return self.weigh(shift_rows(self.X, x_shift))
 
+    def shifted_columns(self, x_shift: Array) -> list[Array]:
+        """The columns of `shifted_X` one by one, in which form a few of them fuse into one pass."""
+        lead, *rest = (self.X[..., j] for j in range(self.X.shape[-1]))
+        shifted = (subtract_multiple(x, x_shift[..., j, None], lead) for j, x in enumerate(rest, 1))
+        return [self.weigh(column) for column in (lead, *shifted)]
+
     def shifted_y(self, y_shift: Array) -> Array:
         return self.weigh(subtract_multiple(self.y, y_shift[..., None], self.X[..., 0]))
 
@@ -85,6 +91,17 @@ class Rows(NamedTuple):
         weight = total(lead * lead)
         lead = lax.optimization_barrier(lead / nonzero(weight)[..., None])
         return Centre(weight, total(X * lead[..., None], -2), total(self.weigh(self.y) * lead))
+
+
+@jax.custom_jvp
+def residuals(rows: Rows, beta: Float[Array, "... p"]) -> Float[Array, "... n"]:
+    """The weighted y - Xβ. Only its derivative needs absent rows cleared out of X."""
+    return rows.weigh(rows.y - matvec(rows.X, beta))
+
+
+@residuals.defjvp
+def _residuals_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return jax.jvp(lambda r, beta: r.weigh(r.y) - matvec(r.weigh(r.X), beta), primals, tangents)
 
 
 class Source(NamedTuple):

@@ -1,9 +1,12 @@
-"""Differences of log-gamma functions, and root finding for quantiles."""
+"""Differences of log-gamma functions, and the quadrature and root finding behind quantiles."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.special import gammaln
 from jaxtyping import Array
@@ -40,13 +43,46 @@ def exp_excess(s: Array) -> Array:
     small = jnp.where(near, s, 0)
     terms = 15 if s.dtype == jnp.float64 else 8
     series = polynomial(tuple(1 / math.factorial(k + 2) for k in range(terms)), small)
-    return jnp.where(near, series * small**2, jnp.expm1(s) - s)
+    return jnp.where(near, series * small**2, jnp.exp(s) - (1 + s))
 
 
-def newton(step: Callable[[Array], Array], start: Array, iterations: int) -> Array:
-    """Iterate `x = step(x)` to its fixed point. Derivatives pass through the last two steps only,
-    which is exact to third order for Newton's method."""
-    rough = lax.fori_loop(
-        0, iterations, lambda _, x: lax.stop_gradient(step(x)), lax.stop_gradient(start)
-    )
-    return lax.fori_loop(0, 2, lambda _, x: step(x), rough)
+def integrate(
+    integrand: Callable[[Array], Array], nodes: np.ndarray, weights: np.ndarray, dtype: jnp.dtype
+) -> Array:
+    """Σ weight * integrand(node), where a node is a scalar and the integrand any array.
+
+    Few values take all the nodes at once. Many take them in turn, which keeps them in the cache.
+    """
+    rule = jnp.asarray(nodes, dtype), jnp.asarray(weights, dtype)
+    like = jax.eval_shape(integrand, rule[0][0])
+    if like.size * len(nodes) <= 2**13:
+        return jax.vmap(lambda node, weight: weight * integrand(node))(*rule).sum(0)
+
+    def add(area: Array, at: tuple[Array, Array]) -> tuple[Array, None]:
+        return area + at[1] * integrand(at[0]), None
+
+    return lax.scan(jax.checkpoint(add), jnp.zeros_like(like), rule, unroll=4)[0]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def newton(move: Callable[..., Array], start: Array, unit: Array, *parameters: Array) -> Array:
+    """Add Newton's `move(x, *parameters)` to each x until what is left of it is rounding.
+
+    `unit` is the distance over which the slope changes by about its own size.
+    """
+    tolerance = unit * float(jnp.finfo(start.dtype).eps) ** 0.5
+
+    def step(carry: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
+        x, moving, count = carry
+        change = jnp.where(moving, move(x, *parameters), 0)
+        return x + change, jnp.abs(change) > tolerance, count + 1
+
+    first = start, jnp.ones_like(start, bool), 0
+    return lax.while_loop(lambda carry: carry[1].any() & (carry[2] < 16), step, first)[0]
+
+
+@newton.defjvp
+def _newton_jvp(move: Callable[..., Array], primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """At a root, the move follows the parameters exactly as the root does."""
+    root = newton(move, *primals)
+    return root, jax.jvp(partial(move, root), primals[2:], tangents[2:])[1]

@@ -9,8 +9,11 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array
 
-from jaxblr.numerics.batching import aligned, with_rank
-from jaxblr.numerics.special import LOG_2PI, log_gamma_ratio, newton
+from jaxblr.numerics.batching import aligned
+from jaxblr.numerics.special import LOG_2PI, integrate, log_gamma_ratio, newton, polynomial
+
+# The even part of u / (1 - e⁻ᵘ), in powers of u².
+_BERNOULLI = (1, 1 / 12, -1 / 720, 1 / 30240, -1 / 1209600, 1 / 47900160)
 
 
 def _finite(df: Array) -> Array:
@@ -39,25 +42,24 @@ def log_density(z: Array, df: Array) -> Array:
 
 def _stretch(u: Array) -> Array:
     """The root of u / (1 - e⁻ᵘ), for u ≥ 0."""
-    near = u < float(jnp.finfo(u.dtype).eps) ** (1 / 3)
-    safe = jnp.where(near, 1, u)
-    small = jnp.where(near, u, 0)
-    return jnp.sqrt(jnp.where(near, 1 + small / 2 + small**2 / 12, safe / -jnp.expm1(-safe)))
+    near = u < 0.3
+    safe, small = jnp.where(near, 1, u), jnp.where(near, u, 0)
+    series = small / 2 + polynomial(_BERNOULLI[: 6 if u.dtype == jnp.float64 else 3], small**2)
+    return jnp.sqrt(jnp.where(near, series, safe / (1 - jnp.exp(-safe))))
 
 
 def _tail(w: Array, df: Array) -> tuple[Array, Array]:
     """The log of the probability beyond w ≥ 0, and that probability over the density at w."""
     count, depth = (40, 76.0) if w.dtype == jnp.float64 else (16, 36.0)
-    nodes, weights = (
-        with_rank(jnp.asarray(x, w.dtype), w.ndim + 1)
-        for x in np.polynomial.legendre.leggauss(count)
-    )
-    half = (depth / 2 / (jnp.sqrt(w**2 + depth) + w))[..., None]
-    past, start = half * (1 + nodes), w[..., None]
-    values = jnp.exp(-past * (start + past / 2)) * _stretch((start + past) ** 2 / df[..., None])
-    area = (half * weights * values).sum(-1)
+    half, share = depth / 2 / (jnp.sqrt(w**2 + depth) + w), 1 / df
+
+    def density(node: Array) -> Array:
+        past = half * (1 + node)
+        return jnp.exp(-past * (w + past / 2)) * _stretch((w + past) ** 2 * share)
+
+    area = half * integrate(density, *np.polynomial.legendre.leggauss(count), w.dtype)
     peak = log_radial_density(jnp.zeros_like(df), df, 1)
-    return peak - w**2 / 2 + jnp.log(area), area / _stretch(w**2 / df)
+    return peak - w**2 / 2 + jnp.log(area), area / _stretch(w**2 * share)
 
 
 def cdf(z: Array, df: Array) -> Array:
@@ -72,18 +74,17 @@ def cdf(z: Array, df: Array) -> Array:
     return jnp.where(z < 0, tail, 1 - tail)
 
 
+def _towards(w: Array, goal: Array, df: Array) -> Array:
+    log_tail, ratio = _tail(w, df)
+    return (log_tail - goal) * ratio
+
+
 def quantile(q: Array, df: Array) -> Array:
     q, df = aligned(q, _finite(df))
     tail = jnp.where(q < 0.5, q, 1 - q)
     inside = jnp.where(tail == 0, 0.5, tail)
-    centre = _tail(jnp.zeros_like(df), df)[0]
-
-    def step(w: Array) -> Array:
-        log_tail, ratio = _tail(w, df)
-        return w + (log_tail - centre - jnp.log(2 * inside)) * ratio
-
-    start = -ndtri(inside) + jnp.zeros_like(df)
-    w = newton(step, start, 4 if q.dtype == jnp.float64 else 2)
+    goal = _tail(jnp.zeros_like(df), df)[0] + jnp.log(2 * inside)
+    w = newton(_towards, -ndtri(inside) + jnp.zeros_like(df), jnp.ones_like(df), goal, df)
     u = w**2 / df
     size = jnp.where(tail == 0, jnp.inf + df, w * jnp.exp(u / 2) / _stretch(u))
     return jnp.where(q < 0.5, -size, size)
