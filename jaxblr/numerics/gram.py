@@ -36,11 +36,13 @@ from jaxblr.numerics.triangle import (
     reshift,
 )
 
-# Up to this many columns, one pass with a running sum for each product beats a matrix product.
-_NARROW = 8
-
 # The shifted and weighted columns of [X y]: a list if they are few.
 Columns = Array | list[Array]
+
+
+def _is_narrow(X: Array) -> bool:
+    """Whether one pass with a running sum for each product beats a matrix product."""
+    return X.shape[-1] <= (8 if X.dtype == jnp.float64 else 6)
 
 
 def fold_gram(base: Triangle, source: Source, block: int) -> tuple[Triangle, Bool[Array, " c"]]:
@@ -125,14 +127,14 @@ def _row_summer(source: Source, block: int, x_shift: Array, y_shift: Array) -> C
 
     def prepare(read: Callable[..., Rows]) -> tuple[Rows, Columns]:
         rows = jax.tree.map(cut, read())
-        return rows, (_columns if p <= _NARROW else Rows.columns)(rows, x_shift, y_shift)
+        return rows, (_columns if _is_narrow(rows.X) else Rows.columns)(rows, x_shift, y_shift)
 
     def over_segments(parts: Tree) -> Tree:
         # Fused with this sum, a matrix product runs several times slower.
         parts = lax.optimization_barrier(parts) if segments > 1 else parts
         return jax.tree.map(lambda part: total(part, 1)[:, None], parts)
 
-    if block >= n and p > _NARROW:
+    if block >= n and not _is_narrow(source.rows.X):
         # One tile holds everything, so a second pass can use it again.
         tile = prepare(partial(source.whole, segments))
         return lambda function: over_segments(function(*tile))
@@ -159,7 +161,7 @@ def _sum_each(terms: list[Array]) -> Array:
 
 
 def _products(rows: Float[Array, "c k q"]) -> Float[Array, "c q q"]:
-    if rows.shape[1] <= _NARROW:
+    if rows.shape[1] <= 8:
         return total(rows[..., None] * rows[:, :, None], 1)
     return einsum("cki,ckj->cij", rows, rows)
 

@@ -55,7 +55,12 @@ def datasets(small):
 
 def groups(small):
     """Groups with heavy-tailed sizes, beside an even batch of as many groups and rows."""
-    count, n, p, rng = 100 if small else 1_000_000, 20, 4, np.random.default_rng(0)
+    for count, n in [(100, 20)] if small else [(1_000_000, 20), (1_000_000, 50)]:
+        _groups(count, n, 4)
+
+
+def _groups(count, n, p):
+    rng = np.random.default_rng(0)
     X, y = simulate(count * n, p, "raw")
     # Pareto sizes with no finite variance: most groups are small, and a few are huge.
     shares = rng.pareto(1.3, count) + 1
@@ -81,7 +86,7 @@ def groups(small):
     evens = {f"an even batch {k}": timings[k]._replace(result=None) for k in list(timings)[2:]}
     for order in ("sorted", "shuffled"):
         note = f"median {np.median(sizes):.0f} rows, largest {sizes.max():,}"
-        report(f"{count} groups, {order}", {"jaxblr": timings[order]} | evens, note=note)
+        report(f"{count} groups of mean {n}, {order}", {"jaxblr": timings[order]} | evens, note=note)
 
 
 def floor(small):
