@@ -14,9 +14,9 @@ from jaxblr.exact.inputs import batch_shape, check_rows, compiled
 from jaxblr.exact.status import Status
 from jaxblr.mcmc.diagnostics import MIN_DRAWS
 from jaxblr.numerics.batching import Window, chunk_elements, map_windows, take, with_rank
-from jaxblr.selection.averaging.result import ModelAverage
 from jaxblr.selection.averaging.enumeration import depth, enumerate_models
 from jaxblr.selection.averaging.jumps import STEPS, sample_models
+from jaxblr.selection.averaging.result import ModelAverage
 from jaxblr.selection.averaging.subsets import (
     Centred,
     Layout,

@@ -1,9 +1,4 @@
-"""Every subset of columns, by doubling a stack of partial fits one group at a time.
-
-A partial fit is what modified Gram-Schmidt leaves of the columns yet to be decided, and of y. No
-Gram matrix is formed, so a close fit or a collinear pair keeps its digits. Below those rows ride
-the identity and the origin, where the same steps leave minus the coefficients.
-"""
+"""Every subset of columns, a block at a time, and the few that are kept of them."""
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +7,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxblr.numerics.batching import chunk_elements
-from jaxblr.numerics.floats import einsum, nonzero
-from jaxblr.selection.averaging.subsets import Centred, Layout, Moments, Survey, is_deficient
+from jaxblr.numerics.floats import einsum
+from jaxblr.selection.averaging.blocks import normalise, triangle_of, weigh_block
+from jaxblr.selection.averaging.subsets import Centred, Layout, Moments, Survey
 from jaxblr.selection.averaging.weights import Scorer
 
 
@@ -21,95 +17,6 @@ def depth(layout: Layout) -> int:
     """How many groups are doubled at once. The others are looped over."""
     fits = chunk_elements() // (2 * len(layout.owner) + 1)
     return min(len(layout.groups), max(fits.bit_length() - 1, 1))
-
-
-def _project(
-    column: Float[Array, "rows fits"], rest: Float[Array, "c rows fits"], q: int, on: Array | bool
-) -> tuple[Array, Array, Array]:
-    """The coefficients of `rest` on a column, its inverse square, and the inflation that it adds."""
-    square, size = (column[:q] ** 2).sum(0), (column[q:] ** 2).sum(0)
-    inflation = jnp.where(on, size / square, 0)
-    used = on & ~is_deficient(inflation)
-    inverse = jnp.where(used, 1 / jnp.where(used, square, 1), 0)
-    return (rest[:, :q] * column[None, :q]).sum(1) * inverse[None], inverse, inflation
-
-
-def _block(
-    work: Float[Array, "columns rows"], on: Bool[Array, " fixed"], count: Array, sizes: np.ndarray,
-    q: int, scorer: Scorer,
-) -> tuple[Array, Array, Moments]:  # fmt: skip
-    """All models in which the first columns are as `on` says, with `count` free groups among them.
-
-    Returns their log weights, the log of their sum, and the moments given that one of them holds.
-    """
-
-    def decide(carry: tuple[Array, ...], at: tuple[Array, Array]) -> tuple[tuple, None]:
-        work, variance, inflation = carry
-        column = lax.dynamic_index_in_dim(work, at[0], 0, False)
-        coefficients, inverse, added = _project(column, work, q, at[1])
-        work = work - coefficients[:, None] * column[None]
-        return (work, variance + column[q:] ** 2 * inverse[None], inflation + added), None
-
-    start = work[..., None], jnp.zeros_like(work[0, q:, None]), jnp.zeros(1, work.dtype)
-    steps = jnp.arange(len(on), dtype=jnp.int32), on
-    (work, variance, inflation), _ = lax.scan(decide, start, steps)
-    work, levels = work[len(on) :], []
-    columns, groups = on.sum(dtype=jnp.int32)[None], count[None]
-    branch = np.array([[0], [1]], np.int32)
-    for size in sizes:
-        # The fits without the group come first, so a model's number has a bit for each group.
-        taken, added, parts = work, jnp.zeros_like(inflation), []
-        for step in range(size):
-            column, taken = taken[0], taken[1:]
-            coefficients, inverse, more = _project(column, taken, q, True)
-            coefficients, inverse = lax.optimization_barrier((coefficients, inverse))
-            added += more
-            parts.append((column[q:], inverse))
-            if size > 1:
-                taken = taken - coefficients[:, None] * column[None]
-        if size > 1:
-            work = jnp.stack([work[size:], taken], 2)
-        else:
-            both = jnp.where(branch[None] == 1, coefficients[:, None], 0)
-            work = taken[:, :, None] - both[:, None] * column[None, :, None]
-        work = lax.optimization_barrier(work.reshape(*work.shape[:2], -1))
-        inflation = (inflation[None] + jnp.where(branch == 1, added[None], 0)).ravel()
-        columns, groups = (columns[None] + size * branch).ravel(), (groups[None] + branch).ravel()
-        levels.append(parts)
-
-    log_weights, shrinkage = scorer((work[0, :q] ** 2).sum(0), columns, groups)
-    log_weights = jnp.where(is_deficient(inflation), -jnp.inf, log_weights)
-    weights, log_total = _normalise(log_weights)
-    masses, inclusion = jnp.stack([weights, weights * shrinkage.spread]), []
-    within = jnp.zeros_like(variance[:, 0])
-    for parts in reversed(levels):
-        without, with_it = jnp.split(masses, 2, 1)
-        masses = without + with_it
-        inclusion.insert(0, with_it[0].sum())
-        within += sum((part**2 * (with_it[1] * inverse)[None]).sum(1) for part, inverse in parts)
-    within += variance[:, 0] * masses[1, 0]
-
-    # Measured from the best model, the sums keep their digits beside a large mean.
-    fitted, mean = work[0, q:], jnp.broadcast_to(shrinkage.mean, weights.shape)
-    best = jnp.argmax(log_weights)
-    origin = lax.stop_gradient(-fitted[:, best] * mean[best])
-    gaps = -fitted * mean[None] - origin[:, None]
-    first = (gaps * weights[None]).sum(1)
-    squares = gaps**2
-    if shrinkage.variance.ndim:
-        squares += fitted**2 * shrinkage.variance[None]
-    between = jnp.maximum((squares * weights[None]).sum(1) - first**2, 0)
-    noise = (weights * shrinkage.noise).sum()
-    found = Moments(jnp.array(inclusion, work.dtype), origin + first, between, within, noise)
-    return log_weights, log_total, found
-
-
-def _normalise(log_weights: Array) -> tuple[Array, Array]:
-    """Weights that sum to one, or zeros if there are none, and the log of their sum before."""
-    top = lax.stop_gradient(log_weights.max())
-    weights = jnp.exp(log_weights - jnp.where(top == -jnp.inf, 0, top))
-    whole = nonzero(weights.sum())
-    return weights / whole, top + jnp.log(whole)
 
 
 def _bits(numbers: Int[Array, "..."], count: int) -> Bool[Array, "... count"]:
@@ -121,22 +28,26 @@ def enumerate_models(
     data: Centred, scorer: Scorer, layout: Layout, num_best: int, num_kept: int
 ) -> Survey:
     """Survey all the models of one data set."""
-    (q, p), dtype = (len(data.root), len(layout.owner)), data.root.dtype
+    p, dtype = len(layout.owner), data.root.dtype
     inner = depth(layout)
     outer, sizes = len(layout.groups) - inner, layout.sizes
     order = [*layout.always, *(j for g in layout.groups[inner:] + layout.groups[:inner] for j in g)]
     riders = jnp.concatenate([jnp.eye(p, dtype=dtype), data.origin[None]])
-    work = jnp.concatenate([data.root, jnp.pad(riders, ((0, 0), (0, 1)))]).T[np.array([*order, p])]
+    places = np.array([p, *order[::-1]])
+    triangle, riders = (
+        triangle_of(data.root[:, places]),
+        jnp.pad(riders, ((0, 0), (0, 1))).T[places],
+    )
     looped = np.repeat(np.arange(outer), sizes[inner:])
 
     def block(number: Array) -> tuple[Array, Array, Moments]:
         chosen = _bits(number, outer)
         on = jnp.concatenate([jnp.ones(len(layout.always), bool), chosen[looped]])
-        return _block(work, on, chosen.sum(dtype=jnp.int32), sizes[:inner], q, scorer)
+        return weigh_block(triangle, riders, on, chosen.sum(dtype=jnp.int32), sizes[:inner], scorer)
 
     numbers = jnp.arange(2**outer, dtype=jnp.int32)
     log_weights, log_totals, parts = lax.map(jax.checkpoint(block), numbers)
-    shares, log_total = _normalise(log_totals)
+    shares, log_total = normalise(log_totals)
 
     def average(values: Array) -> Array:
         return einsum("b,b...->...", shares, values)
@@ -150,7 +61,7 @@ def enumerate_models(
     log_weights, count = log_weights.ravel(), len(layout.groups)
     best = _largest(lax.stop_gradient(log_weights), min(num_best, len(log_weights)))
     if len(log_weights) <= num_kept:
-        kept, kept_weight = jnp.arange(2**count, dtype=jnp.int32), _normalise(log_weights)[0]
+        kept, kept_weight = jnp.arange(2**count, dtype=jnp.int32), normalise(log_weights)[0]
     else:
         kept = systematic(lax.stop_gradient(log_weights - log_total), num_kept)
         kept_weight = jnp.full(num_kept, 1 / num_kept, dtype)
