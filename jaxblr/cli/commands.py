@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxblr import tables
+import jaxblr.tables as tables
 from jaxblr.cli import terminal
 from jaxblr.cli.options import Model, Reading
 from jaxblr.exact import Status

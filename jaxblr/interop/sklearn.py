@@ -1,6 +1,7 @@
 """A scikit-learn regressor. It works in float64 and keeps no rows."""
 
 import warnings
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any, Self
 
@@ -13,11 +14,13 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from jaxblr import exact
 from jaxblr.exact import NIG, Statistics, Status
+from jaxblr.interop.host import Solved
+from jaxblr.numerics.memory import host_zeros
 from jaxblr.selection import fit_prior
 
-_BLOCK_NUMBERS = 2**20
-# Narrow designs are padded with columns of zeros, so that they all share one compiled program.
-_LEAST_WIDTH = 12
+_BLOCK_NUMBERS = 2**18
+# Small designs are padded with columns of zeros, so that they all share one compiled program.
+_LEAST_WIDTH, _SMALL = 12, 2**15
 
 
 @jax.jit
@@ -38,12 +41,6 @@ def _solve(data: Statistics, variances: Any, intercept: bool) -> tuple[NIG, Any]
     posterior = exact.condition(prior, data)
     facts = jnp.array([exact.status(posterior), converged, posterior.b / posterior.a])
     return posterior, jnp.concatenate([facts, posterior.mean])
-
-
-@jax.jit
-def _predictive_std(posterior: NIG, X: Any) -> Any:
-    t = exact.predict(posterior, X)
-    return jnp.where(t.df > 2, t.std, jnp.inf)
 
 
 class BayesianRegressor(RegressorMixin, BaseEstimator):
@@ -87,6 +84,7 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
             if not weight.any():
                 raise ValueError("sample_weight must hold at least one weight that is not zero")
             self._has_intercept = bool(self.fit_intercept)
+            self._width = max(self._span()[1], _LEAST_WIDTH if len(X) <= _SMALL else 2)
             # Measured from a row of the data, a constant column is exactly zero.
             self._origin = X[np.argmax(weight > 0)].astype(np.float64) * self._has_intercept
         elif self._has_intercept != bool(self.fit_intercept):
@@ -94,11 +92,9 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
         start, stop = self._span()
         variances = None
         if self.alpha is not None:
-            variances = np.ones(max(stop, _LEAST_WIDTH))
-            variances[:start], variances[start:stop] = (
-                np.inf,
-                1 / self.alpha if self.alpha else np.inf,
-            )
+            variances = np.ones(self._width)
+            variances[:start] = np.inf
+            variances[start:stop] = 1 / self.alpha if self.alpha else np.inf
         with jax.enable_x64(True):
             for block in self._blocks(X, y, weight):
                 new = _compress(*block)
@@ -121,9 +117,17 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
         mean = X @ self.coef_ + self.intercept_
         if not return_std:
             return mean
-        with jax.enable_x64(True):
-            parts = [np.asarray(_predictive_std(self._posterior, b)) for (b,) in self._blocks(X)]
-        return mean, np.concatenate(parts)[: len(X)]
+        solved = Solved.of(jax.tree.map(lambda x: x[None], self._posterior), np.ones(1, bool))
+        (start, stop), (df,), std = self._span(), solved.df, np.empty(len(X))
+        columns = np.zeros((self._width, min(len(X), max(256, 2**16 // self._width))))
+        columns[:start] = 1
+        for first in range(0, len(X), columns.shape[1]):
+            rows = X[first : first + columns.shape[1]]
+            np.subtract(rows.T, self._origin[:, None], out=columns[start:stop, : len(rows)])
+            std[first : first + len(rows)] = solved.project(columns[None, :, : len(rows)])[1]
+        if df <= 2:
+            return mean, np.full(len(X), np.inf)
+        return mean, np.sqrt((std + 1) * (solved.variance * df / (df - 2)))
 
     def _check_posterior(self) -> None:
         if self._status:
@@ -136,20 +140,18 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
         """Where the features lie among the columns of the design."""
         return int(self._has_intercept), int(self._has_intercept) + self.n_features_in_
 
-    def _blocks(self, X: np.ndarray, *vectors: np.ndarray) -> Any:
-        """The design and some vectors, in blocks of one of a few lengths, padded with zeros."""
-        start, stop = self._span()
-        width, length = max(stop, _LEAST_WIDTH), 512
-        while length < len(X) and length * width < max(_BLOCK_NUMBERS // 4, 4 * width**2):
+    def _blocks(self, X: np.ndarray, y: np.ndarray, weight: np.ndarray) -> Iterator[tuple]:
+        """The rows in blocks of one of a few lengths, padded with zeros."""
+        (start, stop), width, length = self._span(), self._width, 512
+        while length < len(X) and length * width < max(_BLOCK_NUMBERS, 4 * width**2):
             length *= 4
         for first in range(0, len(X), length):
             rows, n = slice(first, first + length), min(length, len(X) - first)
-            design, rest = np.zeros((length, width)), np.zeros((len(vectors), length))
-            design[:, :start] = 1
+            shapes = (length, width), (length,), (length,)
+            design, response, weights = (host_zeros(shape, np.float64) for shape in shapes)
+            design[:, :start], response[:n], weights[:n] = 1, y[rows], weight[rows]
             np.subtract(X[rows], self._origin, out=design[:n, start:stop])
-            for padded, vector in zip(rest, vectors, strict=True):
-                padded[:n] = vector[rows]
-            yield design, *rest
+            yield design, response, weights
 
 
 def _weights(sample_weight: Any, n: int) -> np.ndarray:

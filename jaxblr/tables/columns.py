@@ -56,7 +56,7 @@ def _is_number(column: pd.Series) -> bool:
 
 def missing(column: pd.Series) -> np.ndarray:
     if _is_number(column) or _is_date(column):
-        return column.isna().to_numpy()
+        return np.asarray(pd.isna(column.array))
     return np.asarray(_text(column).is_null())
 
 
@@ -109,6 +109,8 @@ def kind_of(column: pd.Series, style: Style, may_be_factor: bool) -> Kind | None
 
 def numbers(column: pd.Series, kind: Kind, style: Style) -> np.ndarray:
     """Float64 values, NaN where missing. Dates count days from 1970, and durations are in days."""
+    if kind != "date" and column.dtype == np.float64:
+        return column.to_numpy()
     if kind == "date":
         return _days(column, style)
     if column.dtype.kind == "m":

@@ -1,62 +1,22 @@
 """Exact posteriors of many data sets, held on the host."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
+from scipy import special
 
 from jaxblr import exact
-from jaxblr.exact import NIG, Params, Statistics, StudentT
+from jaxblr.exact import NIG, Params, Statistics
+from jaxblr.interop.host import Columns, Solved, describe, multiples
 from jaxblr.parallel.blocks import block_size, take
-from jaxblr.parallel.tiles import choose_layouts, cut, find_runs
 from jaxblr.tables.blocks import blockwise
 from jaxblr.tables.programs import program
+from jaxblr.tables.ragged import tiled
 
-Columns = dict[str, np.ndarray]
-
-
-def _describe(t: StudentT, level: Any) -> Columns:
-    lower, upper = t.interval(level)
-    return {"mean": t.loc, "std": t.std, "lower": lower, "upper": upper}  # type: ignore[dict-item]
-
-
-@program
-def _condition(prior: NIG, statistics: Statistics) -> tuple[NIG, Any]:
-    posterior = exact.condition(prior, statistics)
-    return posterior, exact.status(posterior)
-
-
-def _marginals(nig: NIG, C: Any) -> StudentT:
-    return exact.coefficients(nig) if C is None else exact.contrast(nig, C)
-
-
-@program
-def _linear(nig: NIG, C: Any, level: Any) -> Columns:
-    return _describe(_marginals(nig, C), level)
-
-
-@program
-def _positive(nig: NIG, C: Any) -> Any:
-    t = _marginals(nig, C)
-    # The upper tail is the lower tail of the mirror image, which keeps small values accurate.
-    return StudentT(-t.loc, t.scale, t.df).cdf(0.0)
-
-
-@program
-def _noise(nig: NIG, level: Any) -> Columns:
-    variance = exact.noise_variance(nig)
-    lower, upper = variance.interval(level)
-    return {"median": variance.quantile(0.5) ** 0.5, "lower": lower**0.5, "upper": upper**0.5}  # type: ignore[dict-item]
-
-
-@program
-def _predict(nig: NIG, X: Any, precision: Any, y: Any, level: Any) -> Columns:
-    new = exact.predict(nig, X, precision=precision)
-    if y is not None:
-        return {"cdf": new.cdf(y)}  # type: ignore[dict-item]
-    lower, upper = exact.contrast(nig, X).interval(level)
-    return _describe(new, level) | {"mean_lower": lower, "mean_upper": upper}  # type: ignore[return-value]
+_condition, _status = program(exact.condition), program(exact.status)
 
 
 @program
@@ -89,25 +49,42 @@ class Conjugate:
         def read(sets: np.ndarray) -> tuple:
             return prior_of(prior, sets), take(statistics, sets)
 
-        return cls(statistics, prior, *per_set(_condition, statistics, read))
+        if any(part.any() for part in prior.triangle.sums):
+            nig = per_set(_condition, statistics, read)
+        else:
+            sets = np.arange(statistics.batch_shape[0]) % prior.batch_shape[0]
+            nig = NIG(statistics.triangle, prior.initial_a[sets], prior.flat[sets])
+        return cls(statistics, prior, nig, per_set(_status, nig, lambda sets: (take(nig, sets),)))
 
     @property
     def count(self) -> np.ndarray:
         return np.asarray(self.statistics.triangle.sums.count).astype(np.int64)
 
-    def _each(self, function: Any, *shared: Any, extra: int = 0) -> Any:
-        return per_set(function, self.nig, lambda sets: (take(self.nig, sets), *shared), extra)
+    @cached_property
+    def _solved(self) -> Solved:
+        return Solved.of(self.nig, self.status == 0)
+
+    def _marginals(self, C: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        solved = self._solved
+        loc, spread = solved.project((np.eye(solved.mean.shape[1]) if C is None else C.T)[None])
+        return loc, np.sqrt(spread * solved.variance[:, None])
 
     def linear(self, C: np.ndarray | None, level: float) -> Columns:
         """The mean, std and interval of each entry of Cβ, or of β itself."""
-        return self._each(_linear, C, level, extra=0 if C is None else len(C))
+        return describe(*self._marginals(C), *multiples(self._solved.df[:, None], level))
 
     def positive(self, C: np.ndarray | None) -> np.ndarray:
-        return self._each(_positive, C, extra=0 if C is None else len(C))
+        with np.errstate(all="ignore"):
+            return special.stdtr(self._solved.df[:, None], np.divide(*self._marginals(C)))
 
     def noise(self, level: float) -> Columns:
         """The median and interval of σ."""
-        return self._each(_noise, level)
+        a, at = np.unique(self._solved.df / 2, return_inverse=True)
+        below = {"median": 0.5, "lower": (1 - level) / 2, "upper": (1 + level) / 2}
+        return {
+            name: np.sqrt(self._solved.variance * (a / special.gammainccinv(a, q))[at])
+            for name, q in below.items()
+        }
 
     def evidence(self) -> np.ndarray:
         def read(sets: np.ndarray) -> tuple:
@@ -124,22 +101,26 @@ class Conjugate:
         y: np.ndarray | None = None,
     ) -> Columns:
         """The predictive of each row in its own data set; or, given y, the `cdf` there."""
-        runs = find_runs(sets)
-        columns: Columns = {}
-        for tiles in cut(runs, choose_layouts(runs.sizes, X.shape[1])):
-            if not len(tiles.run):
-                continue
-            at, inside = tiles.places(slice(None))
-            at = runs.locate(at)
-
-            def read(members: np.ndarray, run: Any = tiles.run, at: Any = at) -> tuple:
-                own = take(self.nig, runs.group[run[members]])
-                return own, *take((X, precision, y), at[members]), level
-
-            found = blockwise(_predict, len(tiles.run), tiles.layout.size, read)
-            for name, values in found.items():
-                columns.setdefault(name, np.empty(len(sets)))[at[inside]] = values[inside]
-        return columns
+        solved = self._solved
+        if (sets == sets[0]).all():
+            sets = sets[:1]
+            (loc,), (spread,) = take(solved, sets).project(X.T[None])
+        else:
+            own, at = tiled(sets)
+            loc, spread = np.empty((2, len(X)))
+            loc[at], spread[at] = take(solved, own).project(X.T.take(at, 1).swapaxes(0, 1))
+        variance = solved.variance[sets]
+        with np.errstate(all="ignore"):
+            noise = 1 if precision is None else np.where(precision >= 0, 1 / abs(precision), np.nan)
+            scale = np.sqrt((spread + noise) * variance)
+            if y is not None:
+                return {"cdf": special.stdtr(solved.df[sets], (y - loc) / scale)}
+        if precision is not None:
+            loc[np.isnan(noise)] = np.nan
+        std, reach = (each[sets] for each in multiples(solved.df, level))
+        half = np.sqrt(spread, out=spread) * (np.sqrt(variance) * reach)
+        bounds = {"mean_lower": loc - half, "mean_upper": loc + half}
+        return describe(loc, scale, std, reach) | bounds
 
     def sample(self, seed: int, chains: int, draws: int) -> Params:
         """Independent draws, shaped `(sets, chains, draws, ...)`."""

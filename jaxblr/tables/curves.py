@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 
 from jaxblr import exact
+from jaxblr.interop.host import Columns
 from jaxblr.parallel.blocks import take
 from jaxblr.tables import columns
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.columns import Style
-from jaxblr.tables.conjugate import Columns, Conjugate, prior_of
+from jaxblr.tables.conjugate import Conjugate, prior_of
 from jaxblr.tables.design import Rows
 from jaxblr.tables.fitting import join_rows
 from jaxblr.tables.formula import columns_of
 from jaxblr.tables.priors import FLAT
 from jaxblr.tables.problems import InputError, Notes, quoted, suggestion
-from jaxblr.tables.ragged import gather
 
 if TYPE_CHECKING:
     from jaxblr.tables.result import Fit
@@ -157,7 +157,7 @@ def predictive_ranks(fit: "Fit", data: Any) -> tuple[np.ndarray, str]:
     for rows in fit.source_of(data).rows(fit.design, fit.groups, Notes()):
         for k, present in enumerate(rows.present):
             if len(at := np.flatnonzero(present)):
-                sets, precision = rows.group[at] * responses + k, gather(rows.precision, at)
+                sets, precision = rows.group[at] * responses + k, take(rows.precision, at)
                 y = rows.y[k, at]
                 found.append(fit.posterior.predict(sets, rows.X[at], precision, 0.5, y)["cdf"])
     ranks = np.concatenate(found)

@@ -1,9 +1,9 @@
 """From rows of a table to the matrices of a regression, the same way every time."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import formulaic
@@ -20,17 +20,16 @@ from jaxblr.tables.expressions import Expression
 from jaxblr.tables.formula import Formula, columns_of
 from jaxblr.tables.problems import (
     MAX_COLUMNS,
-    MAX_LEVELS,
     InputError,
     Notes,
     check_limit,
     quoted,
     suggestion,
 )
-from jaxblr.tables.sources import Chunks
 
 INTERCEPT = "Intercept"
-_MATRIX_SIZE = 2**22
+# The numbers in a matrix to fit, and in one to predict, whose work should stay in the cache.
+_MATRIX_SIZE, _PREDICTED_SIZE = 2**22, 2**19
 # Formulaic drops a column named "1" and a level that begins with "__", so all get a prefix.
 _MARK = "\ue000"
 
@@ -43,6 +42,8 @@ class Rows(NamedTuple):
     precision: np.ndarray | None
     present: np.ndarray
     group: np.ndarray
+    labels: pd.Index
+    """The table's index."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Design:
     def responses(self) -> list[str]:
         return [part.label for part in self.formula.responses]
 
-    @cached_property
+    @functools.cached_property
     def terms(self) -> dict[str, str]:
         """The name of each column of X, and the term of the formula that it comes from."""
         numbers = dict.fromkeys(self.kinds, np.full(1, np.nan))
@@ -78,12 +79,15 @@ class Design:
         least = sum(math.prod(n - is_factor for n, is_factor in term) for term in widths)
         largest = max(math.prod(n for n, _ in term) for term in widths)
         check_limit(max(least, largest / 4), MAX_COLUMNS, what, remedy)
-        structure = self._matrix(values, 1).model_spec.structure
-        names = [
-            (name.replace(_MARK, ""), ":".join(part.label for part in term) or INTERCEPT)
-            for term, encoded in zip(self.formula.terms, structure, strict=True)
-            for name in encoded.columns
-        ]
+        labels = [":".join(part.label for part in term) or INTERCEPT for term in self.formula.terms]
+        names = list(zip(labels, labels, strict=True))
+        if not _are_plain(values):
+            structure = self._encoded(values, 1).model_spec.structure
+            names = [
+                (name.replace(_MARK, ""), label)
+                for label, encoded in zip(labels, structure, strict=True)
+                for name in encoded.columns
+            ]
         check_limit(len(names), MAX_COLUMNS, what, remedy)
         if len(dict(names)) < len(names):
             raise InputError(f"Two terms have one name. Rename any column called {INTERCEPT!r}.")
@@ -102,35 +106,39 @@ class Design:
         responses: bool = True,
     ) -> Iterator[Rows]:
         """A chunk as matrices of a bounded size. Rows of group -1 are absent."""
-        step = max(1024, _MATRIX_SIZE // len(self.terms))
+        step = max(1024, (_MATRIX_SIZE if responses else _PREDICTED_SIZE) // len(self.terms))
         for start in range(0, len(chunk), step):
             part = slice(start, start + step)
-            yield self._rows(chunk.iloc[part], group[part], style, notes, responses)
+            some = chunk if len(chunk) <= step else chunk.iloc[part]
+            yield self._rows(some, group[part], style, notes, responses)
 
     def _rows(
         self, chunk: pd.DataFrame, group: np.ndarray, style: Style, notes: Notes, responses: bool
     ) -> Rows:
-        numbers = self._numbers(chunk, style)
+        numbers = self.numbers(chunk, style)
         gaps = {name: np.isnan(values) for name, values in numbers.items()}
-        gaps |= {name: columns.missing(chunk[name]) for name in chunk if name not in numbers}
+        # The `by` columns have been read once already, and `group` tells if they have gaps.
+        texts = chunk.columns if (group < 0).any() else self.levels
+        gaps |= {name: columns.missing(chunk[name]) for name in texts if name not in numbers}
         notes.count_missing(gaps)
-        complete, present = _complete(self.formula, self.precision, gaps, group >= 0, responses)
+        complete, present = complete_rows(self.formula, self.precision, gaps, group >= 0, responses)
         used = present.any(axis=0)
         codes = {name: self._codes(chunk[name], used, notes) for name in self.levels}
-        X = np.asarray(self._matrix(self._values(numbers, codes), len(chunk)), np.float64)
+        X = self._matrix(self._values(numbers, codes), len(chunk))
         if responses:
             y = np.stack([_response(part, numbers, self.state) for part in self.formula.responses])
         else:
             y, present = np.empty((0, len(chunk))), complete[None]
         for names, values in ((list(self.terms), X.T), (self.responses, y)):
             _mention_undefined(names, values, present if values is y else used, chunk.index, notes)
-        return Rows(X, y, numbers.get(self.precision or ""), present, group)
+        return Rows(X, y, numbers.get(self.precision or ""), present, group, chunk.index)
 
-    def _numbers(self, chunk: pd.DataFrame, style: Style) -> dict[str, np.ndarray]:
+    def numbers(self, chunk: pd.DataFrame, style: Style) -> dict[str, np.ndarray]:
+        kinds = {name: kind for name, kind in self.kinds.items() if kind != "factor"}
         return {
-            name: columns.numbers(chunk[name], kind, style)
-            for name, kind in self.kinds.items()
-            if kind != "factor" and name in chunk
+            name: columns.numbers(column, kinds[name], style)
+            for name, column in chunk.items()
+            if name in kinds
         }
 
     def _is_factor(self, part: Expression) -> bool:
@@ -167,7 +175,17 @@ class Design:
 
         return {part.label: value(part) for part in self.formula.predictors}
 
-    def _matrix(self, values: dict[str, Any], rows: int) -> Any:
+    def _matrix(self, values: dict[str, Any], rows: int) -> np.ndarray:
+        if not _are_plain(values):
+            return np.asarray(self._encoded(values, rows), np.float64)
+        X = np.empty((len(self.formula.terms), rows))
+        with np.errstate(all="ignore"):
+            for column, term in zip(X, self.formula.terms, strict=True):
+                factors = [values[part.label] for part in term]
+                column[:] = functools.reduce(np.multiply, factors or [1.0])
+        return X.T
+
+    def _encoded(self, values: dict[str, Any], rows: int) -> Any:
         one = [Factor("1", eval_method="literal")]
         terms = [
             Term([Factor(_MARK + part.label, eval_method="lookup") for part in term] or one)
@@ -185,6 +203,11 @@ class Design:
         return matrix
 
 
+def _are_plain(values: Mapping[str, Any]) -> bool:
+    """Whether each is one column of numbers, so that no term needs Formulaic to code it."""
+    return all(type(value) is np.ndarray and value.ndim == 1 for value in values.values())
+
+
 def _response(part: Expression, numbers: dict[str, np.ndarray], state: dict[str, Any]) -> Any:
     values = part.evaluate(numbers, state)
     if isinstance(values, dict) or np.ndim(values) != 1:
@@ -192,7 +215,7 @@ def _response(part: Expression, numbers: dict[str, np.ndarray], state: dict[str,
     return values
 
 
-def _complete(
+def complete_rows(
     formula: Formula,
     precision: str | None,
     gaps: Mapping[str, np.ndarray],
@@ -218,61 +241,3 @@ def _mention_undefined(
     if not finite.all() and (bad := ~finite & used).any():
         term, row = np.argwhere(bad)[0]
         notes.add("undefined", f"{quoted(names[term])} is {values[term, row]} in row {index[row]}.")
-
-
-def learn_design(
-    formula: Formula,
-    precision: str | None,
-    by: Sequence[str],
-    chunks: Chunks,
-    style: Style,
-    notes: Notes,
-) -> Design:
-    """Read as much of a table as its design depends on. A formula that `learns` needs one chunk."""
-    parts = formula.predictors
-    computed = [part for part in parts if not part.is_column and not part.coding]
-    numeric = [*columns_of([*formula.responses, *computed]), *([precision] if precision else [])]
-    undecided = list(dict.fromkeys(numeric + [part.label for part in parts if part.is_column]))
-    seen: dict[str, dict[str, None]] = {part.columns[0]: {} for part in parts if part.coding}
-    declared: dict[str, list[str]] = {}
-    design = Design(formula, precision, {}, {}, {})
-    for chunk in chunks():
-        for name in undecided:
-            if kind := columns.kind_of(chunk[name], style, name not in numeric):
-                design.kinds[name] = kind
-                if kind == "factor":
-                    seen.setdefault(name, {})
-        undecided = [name for name in undecided if name not in design.kinds]
-        if not (seen or undecided or formula.learns):
-            break
-        # Levels and constants come from the rows that will be fitted.
-        gaps = {name: columns.missing(chunk[name]) for name in chunk}
-        grouped = ~np.any([np.zeros(len(chunk), bool), *(gaps[name] for name in by)], axis=0)
-        used = _complete(formula, precision, gaps, grouped)[1].any(axis=0)
-        for name, levels in seen.items():
-            levels.update(dict.fromkeys(columns.labels(chunk[name][used], notes)[1]))
-            remedy = "Make it the by column, or correct it if it should hold numbers."
-            check_limit(len(levels), MAX_LEVELS, f"levels in column {quoted(name)}", remedy)
-            if chunk[name].dtype == "category":
-                declared[name] = list(map(columns.label, chunk[name].cat.categories))
-        if formula.learns and not undecided:
-            if not used.any():
-                raise InputError("Every row has a missing value.")
-            numbers = design._numbers(chunk[used], style)
-            for part in (*formula.responses, *computed):
-                part.evaluate(numbers, design.state)
-    if undecided:
-        raise InputError(f"Column {quoted(undecided[0])} has no values.")
-    for name, levels in seen.items():
-        if len(levels) < 2:
-            raise InputError(
-                f"The factor {quoted(name)} has {'one level' if levels else 'no level'} among the "
-                "complete rows, and needs two. Leave it out of the formula."
-            )
-        texts = sorted(levels)
-        ordered = [texts[position] for position in np.argsort(columns.ranks(texts), kind="stable")]
-        design.levels[name] = [
-            t for t in dict.fromkeys(declared.get(name, []) + ordered) if t in levels
-        ]
-        columns.mention_lookalikes(name, texts, notes)
-    return design

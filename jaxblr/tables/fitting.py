@@ -9,10 +9,11 @@ import numpy as np
 from jaxblr.parallel.blocks import take
 from jaxblr.tables.columns import Style
 from jaxblr.tables.conjugate import Conjugate
-from jaxblr.tables.design import Design, Rows, learn_design
+from jaxblr.tables.design import Design, Rows
 from jaxblr.tables.files import open_table
 from jaxblr.tables.formula import columns_of, parse_formula
 from jaxblr.tables.groups import Groups
+from jaxblr.tables.learning import learn_design
 from jaxblr.tables.priors import Prior, conjugate_posterior
 from jaxblr.tables.problems import InputError, Notes, listed, quoted
 from jaxblr.tables.ragged import Accumulator
@@ -144,6 +145,7 @@ def all_rows(source: Source, design: Design, groups: Groups, notes: Notes, grow:
 def join_rows(parts: Sequence[Rows]) -> Rows:
     if not parts:
         raise InputError("The table has no rows.")
-    X, y, precision, present, group = zip(*parts, strict=True)
+    X, y, precision, present, group, labels = zip(*parts, strict=True)
     weights = None if precision[0] is None else np.concatenate(precision)
-    return Rows(np.vstack(X), np.hstack(y), weights, np.hstack(present), np.concatenate(group))
+    index = labels[0].append(list(labels[1:]))
+    return Rows(np.vstack(X), np.hstack(y), weights, np.hstack(present), np.hstack(group), index)

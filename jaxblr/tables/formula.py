@@ -1,5 +1,6 @@
 """Formulas as data. Formulaic expands the terms, and sees placeholders in place of any code."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +35,7 @@ class Formula:
     """The columns that `.` stands for."""
     has_dot: bool
 
-    @property
+    @functools.cached_property
     def predictors(self) -> list[Expression]:
         return list({part.label: part for term in self.terms for part in term}.values())
 
@@ -54,6 +55,11 @@ def parse_formula(text: str, others: Iterable[str] = ()) -> Formula:
     check_limit(len(text), MAX_FORMULA_LENGTH, "characters in the formula", "Use '.' for the rest.")
     others = tuple(others)
     check_limit(len(others), MAX_COLUMNS, "columns", "Name the ones you need.")
+    return _parse(text, others)
+
+
+@functools.lru_cache(32)
+def _parse(text: str, others: tuple[str, ...]) -> Formula:
     parts: dict[str, Expression] = {}
     names: dict[str, str] = {}
 

@@ -30,6 +30,8 @@ class Groups:
     def locate(self, chunk: pd.DataFrame, notes: Notes, grow: bool = False) -> np.ndarray:
         """The group of each row, or -1 where a label is missing. `grow` admits new groups."""
         codes = np.zeros(len(chunk), np.intp)
+        if not self.by:
+            return codes
         keys: list[tuple[str, ...]] = [()]
         for name in self.by:
             own, texts = columns.labels(chunk[name], notes)
@@ -74,11 +76,10 @@ class Groups:
         self.ids = {keys[old]: new for new, old in enumerate(order.tolist())}
         return order
 
-    def frame(self) -> pd.DataFrame:
-        """One row for each group."""
+    def columns(self) -> dict[str, Any]:
+        """Each `by` column, with one label for each group."""
         parts = zip(self.by, zip(*self.ids, strict=True), self.dtypes, strict=True)
-        typed = {name: _typed(list(texts), dtype) for name, texts, dtype in parts}
-        return pd.DataFrame(typed, index=pd.RangeIndex(len(self)))
+        return {name: pd.Series(_typed(list(texts), dtype)).array for name, texts, dtype in parts}
 
 
 def _dtype(column: pd.Series) -> str:

@@ -222,5 +222,10 @@ def _fixed(prior: Prior, design: Design, statistics: Statistics) -> NIG:
     if is_named(prior.whole, "g"):
         shared = (*prior.whole.args, 0.0)[0], float(design.has_intercept)
         return per_set(_zellner, statistics, lambda sets: (take(statistics, sets), *shared))
-    scale, mean = np.array([(*(part.args or (np.inf,)), 0.0)[:2] for part in prior.columns]).T
+    return _by_column(prior.columns)
+
+
+@functools.lru_cache(8)
+def _by_column(columns: tuple[Named, ...]) -> NIG:
+    scale, mean = np.array([(*(part.args or (np.inf,)), 0.0)[:2] for part in columns]).T
     return blockwise(_diagonal, 1, 1, lambda _: (mean[None], scale[None] ** 2))

@@ -71,7 +71,7 @@ class Notes:
     def count_missing(self, missing: dict[str, np.ndarray]) -> None:
         gaps = {name: absent for name, absent in missing.items() if absent.any()}
         self._missing.update({name: int(absent.sum()) for name, absent in gaps.items()})
-        self._incomplete += int(np.any(list(gaps.values()), axis=0).sum())
+        self._incomplete += int(np.any(list(gaps.values()), axis=0).sum()) if gaps else 0
 
     def messages(self, outcome: str) -> list[str]:
         """All remarks. `outcome` says what became of the rows with missing values."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,19 +11,15 @@ from jaxblr.exact import Statistics
 from jaxblr.numerics import rows as numerics
 from jaxblr.numerics.absorb import combine
 from jaxblr.numerics.batching import chunk_elements
-from jaxblr.parallel.blocks import join
+from jaxblr.parallel.blocks import join, take
 from jaxblr.parallel.groups import Programs, absorb_tiles, fold_groups, merge_by_key, read_tiles
-from jaxblr.parallel.tiles import Layout, Layouts, Tiles, choose_layouts, find_runs
+from jaxblr.parallel.tiles import Layout, Layouts, Tiles, choose_layouts, cut, find_runs
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.design import Rows
 from jaxblr.tables.problems import MAX_NUMBERS, check_limit
 from jaxblr.tables.programs import program
 
 _PROGRAMS = Programs(program(read_tiles), program(absorb_tiles), program(combine))
-
-
-def gather(values: np.ndarray | None, rows: np.ndarray) -> Any:
-    return None if values is None else values.take(rows, axis=0)
 
 
 class Accumulator:
@@ -61,6 +57,15 @@ class Accumulator:
         return Statistics(self._parts[0][1]) if self._parts else None
 
 
+def tiled(sets: np.ndarray, length: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Rows in tiles of one length: the data set of each, and its rows, filled up by repeats."""
+    runs = find_runs(sets)
+    layout = Layout(length or -(-len(sets) // len(runs.sizes)), 1)
+    first, _, later = cut(runs, (layout, layout))
+    at = np.concatenate([tiles.places(slice(None))[0] for tiles in (first, later)])
+    return runs.group[np.concatenate([first.run, later.run])], runs.locate(at)
+
+
 class Padded(NamedTuple):
     """Whole data sets as one batch. `rows` are their places in the table."""
 
@@ -72,13 +77,16 @@ class Padded(NamedTuple):
     mask: np.ndarray
 
 
-def padded(rows: Rows) -> Iterator[Padded]:
-    """Every data set, for methods that need its rows together. Like sizes share a batch."""
+def padded(rows: Rows, least: int = 1) -> Iterator[Padded]:
+    """Every data set, for methods that need its rows together. Like sizes share a batch.
+
+    None is padded to fewer than `least` rows.
+    """
     runs, responses = find_runs(rows.group), len(rows.y)
     sizes = runs.sizes
     left = np.argsort(-sizes, kind="stable")
     while len(left):
-        length = -(-int(sizes[left[0]]) // 8) * 8
+        length = -(-max(int(sizes[left[0]]), least) // 8) * 8
         fits = length * np.arange(1, len(left) + 1) <= 3 * np.cumsum(sizes[left]) + 2**13
         batch, left = np.split(left, [max(1, int(fits.sum()))])
         tiles = Tiles(
@@ -88,4 +96,5 @@ def padded(rows: Rows) -> Iterator[Padded]:
         at, response = runs.locate(at), np.repeat(np.arange(responses), len(batch))
         sets = np.tile(runs.group[batch], responses) * responses + response
         y, present = (values[response[:, None], at] for values in (rows.y, rows.present))
-        yield Padded(sets, at, gather(rows.X, at), y, gather(rows.precision, at), inside & present)
+        X, precision = take((rows.X, rows.precision), at)
+        yield Padded(sets, at, X, y, precision, inside & present)

@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 
 from jaxblr.exact import Status
+from jaxblr.parallel.blocks import take
 from jaxblr.tables.columns import Style
-from jaxblr.tables.design import Rows
 from jaxblr.tables.problems import InputError, Notes, counted, listed, quoted, suggestion
-from jaxblr.tables.ragged import gather
 
 if TYPE_CHECKING:
     from jaxblr.tables.result import Fit
@@ -28,23 +27,28 @@ def checked_level(level: float) -> float:
 
 
 def table(
-    fit: "Fit", values: Mapping[str, np.ndarray], names: Sequence[str] = (), kind: str = "term"
+    fit: "Fit",
+    values: Mapping[str, np.ndarray],
+    names: Sequence[Any] = (),
+    kind: str = "term",
+    status: np.ndarray | None = None,
 ) -> pd.DataFrame:
     """One row for each data set, or for each of its `names`."""
     responses, each = fit.design.responses, len(names) or 1
+    status = fit.posterior.status if status is None else status
     sets = np.repeat(np.arange(len(fit.posterior.status)), each)
     own: dict[str, Any] = {}
     if len(responses) > 1:
-        own["response"] = pd.Index(responses).take(sets % len(responses))
+        own["response"] = pd.Index(responses).array.take(sets % len(responses))
     if names:
-        own[kind] = pd.Index(names).take(np.arange(len(sets)) % each)
-    own |= {name: np.ravel(column) for name, column in values.items()}
-    own["status"] = fit.posterior.status[sets].astype(np.int64)
+        own[kind] = pd.Index(names).array.take(np.arange(len(sets)) % each)
+    own |= {name: np.array(column).ravel() for name, column in values.items()}
+    own["status"] = (status[sets] if status.ndim == 1 else status.ravel()).astype(np.int64)
     labels = {
-        unused(name, [*own, "message"], "by_"): column.array.take(sets // len(responses))
-        for name, column in fit.groups.frame().items()
+        unused(name, [*own, "message"], "by_"): column.take(sets // len(responses))
+        for name, column in fit.groups.columns().items()
     }
-    return pd.DataFrame(labels | own)
+    return pd.DataFrame(labels | own, copy=False)
 
 
 def unused(name: str, taken: Sequence[str], prefix: str) -> str:
@@ -119,26 +123,35 @@ def prediction(
 ) -> pd.DataFrame:
     """Predictions for one chunk, with its index. Several responses stand side by side."""
     responses = fit.design.responses
-    values = np.full((len(responses), len(PREDICTION), len(chunk)), np.nan)
-    status = np.full((len(responses), len(chunk)), Status.NONFINITE_INPUT, np.int64)
-    start = 0
+    values = np.empty((len(responses), len(PREDICTION), len(chunk)))
+    status = np.empty((len(responses), len(chunk)), np.int64)
+    stop = 0
     for rows in fit.design.rows(chunk, fit.groups.locate(chunk, notes), style, notes, False):
-        at = np.flatnonzero(rows.present[0] & np.isfinite(rows.X).all(axis=1))
-        for k in range(len(responses) if len(at) else 0):
-            sets = rows.group[at] * len(responses) + k
-            found = fit.posterior.predict(sets, rows.X[at], gather(rows.precision, at), level)
-            values[k][:, start + at] = [found[name] for name in PREDICTION]
-            status[k, start + at] = _row_status(fit.posterior.status[sets], rows, at)
-        start += len(rows.X)
+        part = slice(stop, stop := stop + len(rows.X))
+        at: Any = slice(None)
+        if not (rows.present.all() and np.isfinite(rows.X).all()):
+            at = np.flatnonzero(rows.present[0] & np.isfinite(rows.X).all(axis=1))
+            values[..., part], status[:, part] = np.nan, Status.NONFINITE_INPUT
+        X, precision, group = take((rows.X, rows.precision, rows.group), at)
+        for k in range(len(responses) if len(X) else 0):
+            sets = group if len(responses) == 1 else group * len(responses) + k
+            found = fit.posterior.predict(sets, X, precision, level)
+            for into, name in zip(values[k, :, part], PREDICTION, strict=True):
+                into[at] = found[name]
+            codes = fit.posterior.status.take(sets)
+            if precision is not None:
+                codes[~(precision >= 0)] = Status.BAD_PRECISION
+            status[k, part][at] = codes
+    return side_by_side(responses, PREDICTION, values, status, chunk.index)
+
+
+def side_by_side(
+    responses: list[str], names: Sequence[str], values: np.ndarray, status: np.ndarray, index: Any
+) -> pd.DataFrame:
+    """One row for each row of a table, from `values` shaped `(responses, names, rows)`."""
     columns = {
         f"{response}_{name}" if len(responses) > 1 else name: column
         for response, own, codes in zip(responses, values, status, strict=True)
-        for name, column in zip((*PREDICTION, "status"), (*own, codes), strict=True)
+        for name, column in zip((*names, "status"), (*own, codes), strict=True)
     }
-    return pd.DataFrame(columns, index=chunk.index)
-
-
-def _row_status(of_fit: np.ndarray, rows: Rows, at: np.ndarray) -> np.ndarray:
-    if rows.precision is None:
-        return of_fit
-    return np.where(rows.precision[at] >= 0, of_fit, Status.BAD_PRECISION)
+    return pd.DataFrame(columns, index=index, copy=False)

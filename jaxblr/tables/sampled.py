@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from jaxblr import mcmc
+from jaxblr.interop.host import Columns
 from jaxblr.parallel.blocks import join, take
 from jaxblr.tables.blocks import float64
-from jaxblr.tables.conjugate import Columns
 from jaxblr.tables.design import Rows
 from jaxblr.tables.priors import FLAT, Named, Prior, is_named
 from jaxblr.tables.problems import MAX_NUMBERS, InputError, check_limit

@@ -137,7 +137,7 @@ def _rebuild(header: dict[str, Any], archive: zipfile.ZipFile) -> Fit:
     if list(design.terms) != header["terms"]:
         raise ValueError("its formula does not give its terms")
     groups = Groups(header["by"], header["groups"], header["group_types"])
-    groups.frame()
+    groups.columns()
     responses, p = len(design.responses), len(design.terms)
     sets, sampling = len(groups) * responses, Sampling(**header["sampling"])
     status = _read(archive, "status", (sets,))

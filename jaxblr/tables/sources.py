@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -28,11 +28,8 @@ class Table(NamedTuple):
 
     def locate(self, wanted: Sequence[str]) -> list[int]:
         """Each column's position: by its exact name, or else ignoring case and spacing."""
-        exact: dict[str, list[int]] = {}
-        loose: dict[str, list[int]] = {}
-        for position, name in enumerate(self.names):
-            exact.setdefault(name, []).append(position)
-            loose.setdefault(folded(name), []).append(position)
+        exact = _places(self.names)
+        loose = {} if exact.keys() >= set(wanted) else _places(map(folded, self.names))
         positions: dict[int, str] = {}
         for name in wanted:
             found = exact.get(name) or loose.get(folded(name), [])
@@ -46,6 +43,13 @@ class Table(NamedTuple):
                 both = listed([positions[found[0]], name])
                 raise InputError(f"The table has one column for two names: {both}.")
         return list(positions)
+
+
+def _places(names: Iterable[str]) -> dict[str, list[int]]:
+    places: dict[str, list[int]] = {}
+    for position, name in enumerate(names):
+        places.setdefault(name, []).append(position)
+    return places
 
 
 def folded(name: str) -> str:
@@ -83,14 +87,27 @@ def frame_table(data: Any) -> Table:
     if not isinstance(data, pd.DataFrame):
         raise InputError(f"The data must be a data frame or a path, not {type(data).__name__}.")
     named_index = [n for n in data.index.names if n is not None and n not in data.columns]
-    columns = [data.iloc[:, position] for position in range(data.shape[1])]
-    columns += [pd.Series(data.index.get_level_values(n), data.index) for n in named_index]
+    names = [str(name) for name in (*data.columns, *named_index)]
+    frame = _renamed(data, pd.RangeIndex(data.shape[1]))
+    for name in named_index:
+        frame[frame.shape[1]] = data.index.get_level_values(name)
 
     def read(positions: Mapping[str, int], _: Collection[str]) -> Iterator[pd.DataFrame]:
-        chosen = {name: columns[position] for name, position in positions.items()}
-        yield pd.DataFrame(chosen, index=data.index, copy=False)
+        own = sorted(positions.values())
+        if own and own[-1] - own[0] == len(own) - 1:
+            chosen = frame.iloc[:, own[0] : own[-1] + 1]
+        else:
+            # Dropping the other columns copies nothing, and picking these would.
+            chosen = frame.drop(columns=sorted(set(range(len(names))).difference(own)))
+        yield _renamed(chosen, pd.Index(sorted(positions, key=positions.__getitem__), object))
 
-    return Table([str(name) for name in (*data.columns, *named_index)], read)
+    return Table(names, read)
+
+
+def _renamed(frame: pd.DataFrame, columns: pd.Index) -> pd.DataFrame:
+    view = frame.copy(deep=False)
+    view.columns = columns
+    return view
 
 
 def whole(chunks: Chunks) -> pd.DataFrame:
