@@ -28,7 +28,7 @@ def _array(value: Any) -> Any:
     return staged(np.asarray(value)) if hasattr(value, "__array__") else value
 
 
-def compiled(*static: str) -> Callable[[Function], Function]:
+def compiled(*static: str, **jit_options: Any) -> Callable[[Function], Function]:
     """`jit`, with lists and data frames taken as arrays instead of as trees of numbers.
 
     A result that is too large for the devices is refused while tracing.
@@ -41,7 +41,7 @@ def compiled(*static: str) -> Callable[[Function], Function]:
             require_room(size_of(result), device_memory())
             return result
 
-        jitted = jax.jit(measured, static_argnames=static)
+        jitted = jax.jit(measured, static_argnames=static, **jit_options)
         names = function.__code__.co_varnames
 
         def convert(name: str, value: Any) -> Any:
