@@ -19,7 +19,7 @@ from jaxblr.numerics.batching import (
     take,
 )
 from jaxblr.numerics.derivative import Stack, differentiable
-from jaxblr.numerics.gram import fold_gram, segment
+from jaxblr.numerics.gram import fold_even, segment
 from jaxblr.numerics.householder import fold_few, fold_qr, merge_triangles, qr_block
 from jaxblr.numerics.rows import Rows, Source
 from jaxblr.numerics.solve import solve
@@ -124,6 +124,6 @@ def _fold_chunk(base: Triangle, source: Source, responses: int, block: int) -> T
         folded = fold_qr(base, source)
         folded = folded._replace(known=solve(folded))
     else:
-        folded, trusted = fold_gram(base, source, block)
+        folded, trusted = fold_even(base, source, block)
         folded = redo_where(~trusted, again, folded, -(-sets.size // 32))
     return broadcast(folded, (sets.size, 1), (sets.size, responses))

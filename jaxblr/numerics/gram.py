@@ -45,15 +45,29 @@ def _is_narrow(X: Array) -> bool:
     return X.shape[-1] <= (8 if X.dtype == jnp.float64 else 6)
 
 
-def fold_gram(base: Triangle, source: Source, block: int) -> tuple[Triangle, Bool[Array, " c"]]:
-    """Stack designs of one response each under `base`, and say which results to trust."""
+def fold_even(base: Triangle, source: Source, block: int) -> tuple[Triangle, Bool[Array, " c"]]:
+    """`fold_gram` for designs of one length, read `block` rows at a time."""
+    stride = -(-source.length // pilot_size(source.rows))
+    pilot = guess_centre(jax.tree.map(lambda part: part[:, :, ::stride], source.read()), stride)
+    run = min(source.length, segment(base.columns))
+    return fold_gram(base, pilot, partial(_row_summer, source, block), run)
+
+
+def fold_gram(
+    base: Triangle, pilot: Centre, summer: Callable[[Array, Array], Callable], run: int
+) -> tuple[Triangle, Bool[Array, " c"]]:
+    """Stack designs of one response each under `base`, and say which results to trust.
+
+    `summer(*shifts)(function, *own)` sums `function(rows, columns, *own)` over each design's rows,
+    in running sums of at most `run` terms. `own` are arrays with an entry for each design.
+    """
     p = base.columns
     # Shifts leave the lower rows of the base alone, so a shared base is multiplied out once.
     lower = join(base.sums.factor, base.sums.target)[:, 0, 1:]
-    base = reshift(base, *common_shifts(centre(base), _guess_centre(source)))
+    base = reshift(base, *common_shifts(centre(base), pilot))
     upper = join(base.sums.factor[:, 0, 0], base.sums.target[:, 0, 0])
     shifts = base.x_shift, base.y_shift
-    sum_rows = _row_summer(source, block, *shifts)
+    sum_rows = summer(*shifts)
     gram, count, log_weight = sum_rows(lambda rows, A: (_gram(A), *rows.totals()))
     gram = gram[:, 0] + _products(lower) + upper[:, None] * upper[..., None]
     factor, target, residual, squares, solution, variance, first = factorise(
@@ -68,13 +82,13 @@ def fold_gram(base: Triangle, source: Source, block: int) -> tuple[Triangle, Boo
     trusted = (total(inflation) < 2000 + 32 * p) & (total(1 / squares[:, :p]) < 1 / smallest)
     terms = total(solution**2 * squares[:, :p]) + squares[:, p]
     count, before = base.sums.count + count, base.sums.residual[:, 0]
-    of_residual = 3e-5 + 1e-6 * min(source.length, segment(p))
+    of_residual = 3e-5 + 1e-6 * run
     magnified = jnp.maximum(of_residual, 1e-9 * count[:, 0] * largest(inflation))
     close = trusted & (terms * magnified > residual + before)
 
     def refine() -> tuple[Array, ...]:
         mix = join(-solution, jnp.ones_like(residual))
-        cross = sum_rows(lambda _, A: _cross(A, mix))[:, 0]
+        cross = sum_rows(lambda _, A, mix: _cross(A, mix), mix)[:, 0]
         for rows in (lower, upper[:, None]):
             misfit = matvec(rows, mix)
             cross += join(matvec(rows[..., :p].mT, misfit), total(misfit**2))
@@ -96,16 +110,21 @@ def fold_gram(base: Triangle, source: Source, block: int) -> tuple[Triangle, Boo
     return from_sums(sums, *shifts)._replace(known=known), trusted
 
 
-def _guess_centre(source: Source) -> Centre:
-    """The centre of a few spaced rows, where column 0 looks like an intercept; otherwise zero."""
-    stride = -(-source.length // (4 if source.rows.mask is None else 8))
-    rows = jax.tree.map(lambda part: part[:, :, ::stride], source.read())
+def pilot_size(rows: Rows) -> int:
+    """How many spaced rows locate the centre well enough."""
+    return 4 if rows.mask is None else 8
+
+
+def guess_centre(rows: Rows, stride: Array | int) -> Centre:
+    """The centre of every `stride`-th row, where column 0 looks like an intercept; else zero."""
     found = rows.centre()
     ones = rows.weigh(jnp.ones_like(rows.X[..., 0]))
     along = total(ones * rows.weigh(rows.X[..., 0]))
     level = along**2 > 0.95 * total(ones**2) * found.weight
     return Centre(
-        found.weight * stride, jnp.where(level[..., None], found.x, 0), jnp.where(level, found.y, 0)
+        found.weight * jnp.asarray(stride, ones.dtype),
+        jnp.where(level[..., None], found.x, 0),
+        jnp.where(level, found.y, 0),
     )
 
 
@@ -127,7 +146,7 @@ def _row_summer(source: Source, block: int, x_shift: Array, y_shift: Array) -> C
 
     def prepare(read: Callable[..., Rows]) -> tuple[Rows, Columns]:
         rows = jax.tree.map(cut, read())
-        return rows, (_columns if _is_narrow(rows.X) else Rows.columns)(rows, x_shift, y_shift)
+        return rows, columns_of(rows, x_shift, y_shift)
 
     def over_segments(parts: Tree) -> Tree:
         # Fused with this sum, a matrix product runs several times slower.
@@ -137,11 +156,11 @@ def _row_summer(source: Source, block: int, x_shift: Array, y_shift: Array) -> C
     if block >= n and not _is_narrow(source.rows.X):
         # One tile holds everything, so a second pass can use it again.
         tile = prepare(partial(source.whole, segments))
-        return lambda function: over_segments(function(*tile))
+        return lambda function, *own: over_segments(function(*tile, *own))
 
-    def sum_rows(function: Callable[[Rows, Columns], Tree]) -> Tree:
+    def sum_rows(function: Callable[..., Tree], *own: Array) -> Tree:
         def of_block(read: Callable[..., Rows]) -> tuple[Tree, Tree]:
-            high = over_segments(function(*prepare(read)))
+            high = over_segments(function(*prepare(read), *own))
             return high, jax.tree.map(jnp.zeros_like, high)
 
         return source.reduce(of_block, lambda a, b: add_compensated(*a, b[0]), block, segments)[0]
@@ -149,7 +168,9 @@ def _row_summer(source: Source, block: int, x_shift: Array, y_shift: Array) -> C
     return sum_rows
 
 
-def _columns(rows: Rows, x_shift: Array, y_shift: Array) -> list[Array]:
+def columns_of(rows: Rows, x_shift: Array, y_shift: Array) -> Columns:
+    if not _is_narrow(rows.X):
+        return rows.columns(x_shift, y_shift)
     return list(jnp.broadcast_arrays(*rows.shifted_columns(x_shift), rows.shifted_y(y_shift)))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxblr.numerics.batching import Selection, Shape, Tree, Window, even_size, take, with_rank
 from jaxblr.numerics.floats import join, matvec, nonzero, stack_rows, subtract_multiple, total
@@ -39,6 +39,11 @@ class Rows(NamedTuple):
         """Mask all but the rows that are `kept`."""
         kept = with_rank(kept, self.X.ndim - 1)
         return self._replace(mask=kept if self.mask is None else self.mask & kept)
+
+    def within(self, count: Int[Array, " c"]) -> "Rows":
+        """Mask all but the first `count` rows of each of c data sets."""
+        inside = jnp.arange(self.X.shape[-2], dtype=count.dtype)[None] < count[:, None]
+        return self._replace(mask=inside if self.mask is None else inside & self.mask)
 
     def weights(self) -> Array | None:
         """The weight of each row, zero where it is masked; None if all are one."""

@@ -41,16 +41,6 @@ def fetched(jobs: Iterable[tuple[Any, Tree]]) -> Iterator[tuple[Any, Tree]]:
     yield from ((label, jax.tree.map(np.asarray, result)) for label, result in waiting)
 
 
-def blocks(
-    function: Callable[..., Tree], count: int, size: int, read: Callable[[np.ndarray], tuple]
-) -> Iterator[tuple[slice, Tree]]:
-    """Start `function(*read(members))` over `range(count)`, always with `size` members."""
-    for start in range(0, count, size):
-        # The last block repeats its last member.
-        members = np.minimum(np.arange(start, start + size), count - 1)
-        yield slice(start, min(start + size, count)), function(*read(members))
-
-
 def collect(jobs: Iterable[tuple[slice, Tree]], count: int, like: Tree | None = None) -> Tree:
     """One tree of `count` members, from jobs labelled by the places of their leading members."""
 
@@ -71,5 +61,12 @@ def collect(jobs: Iterable[tuple[slice, Tree]], count: int, like: Tree | None = 
 def blockwise(
     function: Callable[..., Tree], count: int, size: int, read: Callable[[np.ndarray], tuple]
 ) -> Tree:
-    """The joined results of `blocks`."""
-    return collect(blocks(function, count, size, read), count)
+    """Join `function(*read(members))` over `range(count)`, always with `size` members."""
+
+    def jobs() -> Iterator[tuple[slice, Tree]]:
+        for start in range(0, count, size):
+            # The last block repeats its last member.
+            members = np.minimum(np.arange(start, start + size), count - 1)
+            yield slice(start, start + size), function(*read(members))
+
+    return collect(jobs(), count)

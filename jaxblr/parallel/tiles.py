@@ -1,17 +1,17 @@
-"""Cut groups of unequal size into tiles of one or two lengths, at a cost that follows the rows."""
+"""Where groups of unequal size lie among the rows, and how to cut them into tiles."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxblr.numerics.batching import chunk_elements
-from jaxblr.numerics.memory import device_dtype, host_zeros
+from jaxblr.numerics.memory import host_zeros
+from jaxblr.numerics.rows import Rows
 from jaxblr.parallel.blocks import block_size
 
-# In numbers read: work too small to weigh against a compilation, and the least that pays for one.
-_SMALL, _WORTH_COMPILING = 2**18, 2**26
+# In numbers read: work too small to weigh against a compilation.
+_SMALL = 2**18
 
 
 class Runs(NamedTuple):
@@ -24,19 +24,15 @@ class Runs(NamedTuple):
 
     def locate(self, places: np.ndarray) -> np.ndarray:
         """The rows as given that come at these places in the order."""
-        return places if self.order is None else self.order[places]
+        return places if self.order is None else self.order.take(places, mode="clip")
 
-    def arrange(self, values: np.ndarray, spare: int) -> jax.Array:
-        """Values for each row on the device, in order, then zeros for at least `spare` rows."""
-        n = len(values)
-        step = max(4096, 1 << (n + spare).bit_length() >> 3)
-        dtype = device_dtype(values)
-        placed = host_zeros((-(-(n + spare) // step) * step, *values.shape[1:]), dtype)
-        if self.order is None:
-            placed[:n] = values
-        else:
-            values.astype(dtype, copy=False).take(self.order, 0, placed[:n], "clip")
-        return jax.device_put(placed)
+    def tiles(self, members: Any, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """`length` rows for each of some runs, and which belong. The rest repeat one that does."""
+        steps, sizes = np.arange(length), self.sizes[members, None]
+        return self.locate(self.start[members, None] + np.minimum(steps, sizes - 1)), steps < sizes
+
+    def only(self, members: np.ndarray) -> "Runs":
+        return Runs(self.order, *(part[members] for part in self[1:]))
 
     def including_empty(self, count: int) -> "Runs":
         if len(self.group) == count:
@@ -44,6 +40,27 @@ class Runs(NamedTuple):
         start, sizes = np.zeros((2, count), np.intp)
         start[self.group], sizes[self.group] = self.start, self.sizes
         return Runs(self.order, np.arange(count), start, sizes)
+
+    def cut(self, length: int) -> tuple["Runs", "Runs"]:
+        """The first `length` rows of each run, and its later pieces, grouped by the run's place."""
+        over = np.flatnonzero(self.sizes > length)
+        extra = (self.sizes[over] - 1) // length
+        run = np.repeat(over, extra)
+        skip = (np.arange(len(run)) - np.repeat(np.cumsum(extra) - extra, extra) + 1) * length
+        rest = np.minimum(self.sizes[run] - skip, length)
+        return (
+            self._replace(group=np.arange(len(self.sizes)), sizes=np.minimum(self.sizes, length)),
+            Runs(self.order, run, self.start[run] + skip, rest),
+        )
+
+
+def gather(rows: Rows, places: np.ndarray) -> Rows:
+    """Some of contiguous rows on the host, in memory that a CPU device can use in place."""
+
+    def of(part: np.ndarray) -> np.ndarray:
+        return part.take(places, 0, host_zeros(places.shape + part.shape[1:], part.dtype), "clip")
+
+    return jax.tree.map(of, rows)
 
 
 def find_runs(group: np.ndarray) -> Runs:
@@ -74,73 +91,27 @@ class Layout(NamedTuple):
     size: int
 
 
-class Tiles(NamedTuple):
-    """Stretches of arranged rows, each within one run."""
-
-    layout: Layout
-    run: np.ndarray
-    start: np.ndarray
-    stop: np.ndarray
-
-    def places(self, members: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The places of some tiles' rows, and which belong. The rest repeat a row that does."""
-        at, stop = self.start[members, None] + np.arange(self.layout.length), self.stop[members]
-        return np.minimum(at, stop[:, None] - 1), at < stop[:, None]
-
-
-Layouts = tuple[Layout, Layout]
-
-
-def choose_layouts(sizes: np.ndarray, p: int, last: Layouts | None = None) -> Layouts:
-    """The cheapest short and long layouts for p columns, leaning to the `last` ones used."""
+def choose_layout(sizes: np.ndarray, p: int, last: Layout | None = None) -> Layout:
+    """The cheapest layout for p columns, leaning to the `last` one used."""
     distinct, repeats = np.unique(np.maximum(sizes, 1), return_counts=True)
 
-    def counts(short: int, long: int) -> tuple[int, int]:
-        """How many runs start again in a long tile, and how many later tiles there are."""
-        again = repeats[distinct > short].sum() if short < long else 0
-        return int(again), int((distinct - 1) // long @ repeats)
+    def later(length: int) -> int:
+        return int((distinct - 1) // length @ repeats)
 
-    def lay_out(short: int, long: int) -> Layouts:
-        first, rest = (
-            Layout(length, block_size(count, (p + 1) * max(length, p)))
-            for length, count in ((short, len(sizes)), (long, sum(counts(short, long))))
-        )
-        return (first, rest) if short < long else (max(first, rest),) * 2
-
-    def cost(layouts: Layouts) -> int:
-        again, later = counts(*(layout.length for layout in layouts))
+    def cost(layout: Layout) -> int:
         # Besides its rows, a tile is factored and stored, and each later one is merged.
-        rows = 64 * p * later
-        for count, (length, size) in zip((len(sizes), again + later), layouts, strict=True):
-            rows += -(-count // size) * size * (length + 16 * p)
-        return rows * (p + 1) + _WORTH_COMPILING * (layouts[0] != layouts[1])
+        length, size = layout
+        blocks = -(-len(sizes) // size) - (-later(length) // size)
+        return (blocks * size * (length + 16 * p) + 64 * p * later(length)) * (p + 1)
 
     longest = max(4 * p, min(chunk_elements(), 2**20) // (p + 1))
-    lengths = [2**power for power in range(3, longest.bit_length())]
-    options = [lay_out(length, length) for length in lengths]
-    if min(map(cost, options)) > _WORTH_COMPILING:
-        options += itertools.starmap(lay_out, itertools.combinations(lengths, 2))
+    options = [
+        Layout(length, block_size(max(len(sizes), later(length)), (p + 1) * max(length, p)))
+        for length in (2**power for power in range(3, longest.bit_length()))
+    ]
     least = min(map(cost, options))
     if last and cost(last) <= 3 * least + _SMALL:
         return last
     # With every run in one tile, no merge is compiled.
-    whole = [o for o in options if o[0].length >= max(64, distinct[-1])]
+    whole = [option for option in options if option.length >= max(64, distinct[-1])]
     return min([o for o in whole if cost(o) <= 1.5 * least + _SMALL] or options, key=cost)
-
-
-def cut(runs: Runs, layouts: Layouts) -> tuple[Tiles, Tiles, Tiles]:
-    """A short tile of each run; a long one in its place where that holds more; and later tiles.
-
-    Starting a run again costs less than a merge, and leaves the short tiles in the runs' order.
-    """
-    (short, long), start, stop = layouts, runs.start, runs.start + runs.sizes
-    over = np.flatnonzero(runs.sizes > short.length)
-    again = over if short.length < long.length else over[:0]
-    extra = (runs.sizes[over] - 1) // long.length
-    run = np.repeat(over, extra)
-    number = np.arange(len(run)) - np.repeat(np.cumsum(extra) - extra, extra) + 1
-    return (
-        Tiles(short, np.arange(len(stop)), start, stop),
-        Tiles(long, again, start[again], stop[again]),
-        Tiles(long, run, start[run] + number * long.length, stop[run]),
-    )

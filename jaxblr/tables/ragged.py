@@ -1,25 +1,22 @@
 """The rows of a table by data set: as running statistics, or whole in padded batches."""
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxblr.exact import Statistics
 from jaxblr.numerics import rows as numerics
-from jaxblr.numerics.absorb import combine
 from jaxblr.numerics.batching import chunk_elements
 from jaxblr.parallel.blocks import join, take
-from jaxblr.parallel.groups import Programs, absorb_tiles, fold_groups, merge_by_key, read_tiles
-from jaxblr.parallel.tiles import Layout, Layouts, Tiles, choose_layouts, cut, find_runs
+from jaxblr.parallel.folding import Programs, fold_groups, merge_by_key, nothing
+from jaxblr.parallel.tiles import Layout, choose_layout, find_runs
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.design import Rows
 from jaxblr.tables.problems import MAX_NUMBERS, check_limit
 from jaxblr.tables.programs import program
 
-_PROGRAMS = Programs(program(read_tiles), program(absorb_tiles), program(combine))
+_PROGRAMS = Programs.compiled_by(program)
 
 
 class Accumulator:
@@ -27,7 +24,7 @@ class Accumulator:
 
     def __init__(self, known: Statistics | None = None) -> None:
         self._parts = [] if known is None else [(np.arange(known.batch_shape[0]), known.triangle)]
-        self._layouts: Layouts | None = None
+        self._layout: Layout | None = None
 
     @float64()
     def add(self, rows: Rows) -> None:
@@ -37,12 +34,11 @@ class Accumulator:
         numbers = (int(rows.group.max()) + 1) * responses * p * p
         check_limit(numbers, MAX_NUMBERS, "groups × responses × columns²", "Fit it in parts.")
         runs = find_runs(rows.group)
-        self._layouts = choose_layouts(runs.sizes, p, self._layouts)
-        arrange = functools.partial(runs.arrange, spare=self._layouts[1].length)
-        X, precision = jax.tree.map(arrange, (rows.X, rows.precision))
+        self._layout = choose_layout(runs.sizes, p, self._layout)
+        X = np.ascontiguousarray(rows.X)
         for k, (y, present) in enumerate(zip(rows.y, rows.present, strict=True)):
-            arranged = numerics.Rows(X, arrange(y), precision, arrange(present))
-            found = fold_groups(arranged, runs, self._layouts, programs=_PROGRAMS)
+            own = numerics.Rows(X, y, rows.precision, present)
+            found = fold_groups(own, runs, nothing(p, X.dtype), _PROGRAMS, self._layout)
             self._parts.append((runs.group * responses + k, found))
         # Merging waits until it has as much new to do as old to copy.
         waiting = sum(len(keys) for keys, _ in self._parts[1:])
@@ -60,10 +56,11 @@ class Accumulator:
 def tiled(sets: np.ndarray, length: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Rows in tiles of one length: the data set of each, and its rows, filled up by repeats."""
     runs = find_runs(sets)
-    layout = Layout(length or -(-len(sets) // len(runs.sizes)), 1)
-    first, _, later = cut(runs, (layout, layout))
-    at = np.concatenate([tiles.places(slice(None))[0] for tiles in (first, later)])
-    return runs.group[np.concatenate([first.run, later.run])], runs.locate(at)
+    length = length or -(-len(sets) // len(runs.sizes))
+    pieces = [
+        (runs.group[some.group], some.tiles(slice(None), length)[0]) for some in runs.cut(length)
+    ]
+    return join(pieces)
 
 
 class Padded(NamedTuple):
@@ -89,11 +86,8 @@ def padded(rows: Rows, least: int = 1) -> Iterator[Padded]:
         length = -(-max(int(sizes[left[0]]), least) // 8) * 8
         fits = length * np.arange(1, len(left) + 1) <= 3 * np.cumsum(sizes[left]) + 2**13
         batch, left = np.split(left, [max(1, int(fits.sum()))])
-        tiles = Tiles(
-            Layout(length, len(batch)), np.arange(len(sizes)), runs.start, runs.start + sizes
-        )
-        at, inside = tiles.places(np.tile(batch, responses))
-        at, response = runs.locate(at), np.repeat(np.arange(responses), len(batch))
+        at, inside = runs.tiles(np.tile(batch, responses), length)
+        response = np.repeat(np.arange(responses), len(batch))
         sets = np.tile(runs.group[batch], responses) * responses + response
         y, present = (values[response[:, None], at] for values in (rows.y, rows.present))
         X, precision = take((rows.X, rows.precision), at)

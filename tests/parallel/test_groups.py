@@ -4,36 +4,44 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxblr as blr
-from jaxblr.parallel.tiles import Layout, choose_layouts, cut, find_runs
+from jaxblr.parallel import folding
+from jaxblr.parallel.tiles import choose_layout, find_runs
 from tests.oracles import assert_close, assert_promise, dense_posterior, regression
 
 
-@given(
-    st.lists(st.integers(-2, 6), max_size=200),
-    st.sampled_from([[8, 8], [64, 64], [8, 16]]),
-    st.booleans(),
-)
-def test_tiles_hold_each_row_once_in_its_own_group(group, lengths, in_order):
+@pytest.fixture(params=["whole", "short"])
+def tiles(request, monkeypatch):
+    if request.param == "short":
+        monkeypatch.setattr(folding, "_MANY_RUNS", 0)
+        monkeypatch.setattr(folding, "_MANY_NUMBERS", 0)
+
+
+@given(st.lists(st.integers(-2, 6), max_size=200), st.sampled_from([1, 8, 64]), st.booleans())
+def test_tiles_hold_each_row_once_in_its_own_group(group, length, in_order):
     group = np.array(sorted(group) if in_order else group, int)
-    runs, seen = find_runs(group).including_empty(8), []
-    heads, again, tails = cut(runs, tuple(Layout(length, 16) for length in lengths))
-    for tiles, used in ((heads, ~np.isin(heads.run, again.run)), (again, ...), (tails, ...)):
-        kept = np.arange(len(tiles.run))[used]
-        at, inside = tiles.places(kept)
-        rows = runs.locate(at[inside])
-        assert (group[rows] == tiles.run[kept][np.nonzero(inside)[0]]).all()
-        seen += list(rows)
+    heads, tails = find_runs(group).including_empty(8).cut(length)
+    seen = []
+    for pieces in (heads, tails):
+        rows, inside = pieces.tiles(slice(None), length)
+        assert (group[rows[inside]] == pieces.group[np.nonzero(inside)[0]]).all()
+        seen += list(rows[inside])
     assert sorted(seen) == list(np.flatnonzero(group >= 0))
-    assert list(heads.run) == list(range(8))
+    assert list(heads.group) == list(range(8))
 
 
 def test_the_work_follows_the_total_rows(rng):
     sizes = (6 * rng.pareto(1.1, 500_000) + 1).astype(int)
-    tiles = cut(find_runs(np.repeat(np.arange(len(sizes)), sizes)), choose_layouts(sizes, 4))
-    assert sum(len(t.run) * t.layout.length for t in tiles) < 5 * sizes.sum()
+    length = choose_layout(sizes, 4).length
+    pieces = find_runs(np.repeat(np.arange(len(sizes)), sizes)).cut(length)
+    assert sum(len(some.sizes) for some in pieces) * length < 5 * sizes.sum()
 
 
-def test_each_group_gets_its_own_posterior(rng):
+def test_no_rows_leave_every_prior():
+    found = blr.update_groups(blr.nig([3.0], 1, 2, 1), np.ones((0, 1)), [], np.ones(0, int), 2)
+    assert found.mean.tolist() == [[3], [3]]
+
+
+def test_each_group_gets_its_own_posterior(rng, tiles):
     sizes = [3, 0, 1, 9000, 40, *rng.integers(1, 9, 995)]
     group = rng.permutation(np.repeat(np.arange(-1, 1000), [5, *sizes]))
     X, y = regression(rng, len(group), 2, dtype=np.float32, centre=3)
@@ -52,7 +60,7 @@ def test_each_group_gets_its_own_posterior(rng):
                 assert_close(np.asarray(part)[g], expected, 1e-3)
 
 
-def test_compressed_groups_keep_the_promise_on_calendar_years(rng):
+def test_compressed_groups_keep_the_promise_on_calendar_years(rng, tiles):
     group = np.repeat(np.arange(300), [50_000, *rng.integers(10, 60, 299)])
     X = np.column_stack([np.ones(len(group)), rng.integers(1990, 2021, len(group))]).astype("f")
     y = (X @ [-990, 0.5] + 0.05 * rng.normal(size=len(group))).astype("f")
