@@ -14,7 +14,7 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that the command starts without JAX and the core without pandas.
 _CORE = ("exact", "mcmc", "selection", "parallel")
-_TABLES = ("Fit", "fit", "load")
+_TABLES = ("Fit", "compare", "fit", "load")
 
 
 def _public() -> list[str]:

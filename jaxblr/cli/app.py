@@ -37,8 +37,10 @@ def fit(
     out: Path | None = None,
     format: Format = "table",
     save: Path | None = None,
+    loo: Path | None = None,
+    models: Path | None = None,
     plot: Path | None = None,
-    plot_kind: Plot = "coefficients",
+    plot_kind: Plot | None = None,
     seed: int = 0,
 ) -> int:
     """Fit a formula to a table, and give the posterior of each coefficient.
@@ -55,19 +57,51 @@ def fit(
         How to print the summary when there is no --out.
     save
         Save the fit, for predict.
+    loo
+        Write each row's leave-one-out prediction to this file.
+    models
+        With --average, write the most probable models to this file.
     plot
         Draw a plot to this .png, .pdf or .svg file.
     plot_kind
-        Which plot to draw.
+        Which plot to draw. By default coefficients, or inclusion with --average.
     seed
         The seed of MCMC.
     """
     from jaxblr.cli import commands
 
-    targets = commands.Targets(out, save, {plot_kind: plot} if plot else {})
-    return commands.fit(
-        data, formula, model or Model(), reading or Reading(), seed, targets, format
-    )
+    model = model or Model()
+    kind = plot_kind or ("inclusion" if model.average else "coefficients")
+    targets = commands.Targets(out, save, {kind: plot} if plot else {}, loo, models)
+    return commands.fit(data, formula, model, reading or Reading(), seed, targets, format)
+
+
+@app.command
+def compare(
+    data: Path,
+    /,
+    *formulas: str,
+    model: Model | None = None,
+    reading: Reading | None = None,
+    out: Path | None = None,
+    format: Format = "table",
+) -> int:
+    """Compare formulas by exact leave-one-out score and, with a prior such as g, by evidence.
+
+    Parameters
+    ----------
+    data
+        A CSV, TSV or Parquet file.
+    formulas
+        Two or more, with the same response.
+    out
+        Write the comparison to this .csv, .tsv, .json or .parquet file.
+    format
+        How to print the comparison when there is no --out.
+    """
+    from jaxblr.cli import commands
+
+    return commands.compare(data, formulas, model or Model(), reading or Reading(), out, format)
 
 
 @app.command

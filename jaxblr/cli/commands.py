@@ -1,15 +1,13 @@
-"""What `jaxblr fit` and `jaxblr predict` do."""
+"""What `jaxblr fit`, `jaxblr compare` and `jaxblr predict` do."""
 
 import dataclasses
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
 import jaxblr.tables as tables
@@ -33,10 +31,13 @@ class Targets(NamedTuple):
     summary: Path | None
     save: Path | None = None
     plots: Mapping[Any, Path] = {}
+    loo: Path | None = None
+    models: Path | None = None
 
     def check(self, inputs: Sequence[Path]) -> None:
         """Refuse, before any work, a file that cannot be written or that another has."""
-        kinds: list[tuple[Path | None, Any]] = [(self.summary, FORMATS), (self.save, None)]
+        kinds: list[tuple[Path | None, Any]] = [(self.save, None)]
+        kinds += [(path, FORMATS) for path in (self.summary, self.loo, self.models)]
         kinds += [(path, (".png", ".pdf", ".svg")) for path in self.plots.values()]
         taken = list(inputs)
         for path, formats in kinds:
@@ -51,7 +52,11 @@ class Targets(NamedTuple):
     def writers(self, result: Fit, summary: pd.DataFrame, level: float) -> Writers:
         found: Writers = {}
         if self.summary:
-            found[self.summary] = lambda path: write_table([summary], path)
+            found[self.summary] = table_writer(summary)
+        if self.loo:
+            found[self.loo] = table_writer(result.loo(level=level).reset_index(names="row"))
+        if self.models:
+            found[self.models] = table_writer(result.models())
         if self.save:
             found[self.save] = result.save
         for kind, target in self.plots.items():
@@ -59,15 +64,17 @@ class Targets(NamedTuple):
         return found
 
 
+def table_writer(frame: pd.DataFrame) -> Callable[[Path], None]:
+    return functools.partial(write_table, [frame])
+
+
 def _draw(result: Fit, kind: str, level: float, path: Path) -> None:
-    with warnings.catch_warnings(record=True) as caught:
+    with terminal.saying_warnings():
         figure = result.plot(kind, level=level)
         figure.savefig(path, dpi=120)
     from matplotlib import pyplot
 
     pyplot.close(figure)
-    for warning in caught:
-        terminal.say(str(warning.message))
 
 
 def _same(a: Path, b: Path) -> bool:
@@ -97,7 +104,7 @@ def _prior(words: Sequence[str]) -> Any:
         if (term or SLOPES) in by_term:
             raise InputError(f"There are two priors for {quoted(term) if term else 'the slopes'}.")
         by_term[term or SLOPES] = name
-    return by_term if set(by_term) - {SLOPES} else by_term.get(SLOPES, "reference")
+    return by_term if set(by_term) - {SLOPES} else by_term.get(SLOPES)
 
 
 def fitted(data: Path, formula: str, model: Model, reading: Reading, seed: int) -> Fit:
@@ -110,35 +117,64 @@ def fitted(data: Path, formula: str, model: Model, reading: Reading, seed: int) 
             precision=model.precision,
             prior=_prior(model.prior),
             errors=model.errors,
+            average=model.average,
+            always=model.always,
             seed=seed,
             chains=model.chains,
             draws=model.draws,
         )
 
 
-def report(result: Fit, summary: pd.DataFrame | None, level: float, form: str) -> int:
-    """Print the summary and the notes, and return the exit code."""
-    if summary is not None:
-        if form == "table":
-            print(printable(reports.title(result, level)))
-        terminal.show([summary], form, len(result.groups.by))
-        sys.stdout.flush()
-    for message in (*result.notes, *reports.flag_messages(result)):
+def show(result: Fit, summary: pd.DataFrame, level: float, form: str) -> None:
+    if form == "table":
+        print(printable(reports.title(result, level)))
+    terminal.show([summary], form, len(result.groups.by))
+    if form == "table" and result.prior.average:
+        print("\nThe most probable models:")
+        terminal.show([result.models().query("rank <= 3")], form, len(result.groups.by))
+
+
+def report(fits: Sequence[Fit]) -> int:
+    """Say what was left out and what is flagged, and return the exit code."""
+    sys.stdout.flush()
+    messages = (message for fit in fits for message in (*fit.notes, *reports.flag_messages(fit)))
+    for message in dict.fromkeys(messages):
         terminal.say(message)
-    compared = summary is not None and np.any(summary.get("metropolis_status", 0))
-    if compared:
-        terminal.say("Metropolis did not converge for some fits. Raise metropolis.draws.")
-    return FLAGGED if compared or result.posterior.status.any() else 0
+    return FLAGGED if any(fit.posterior.status.any() for fit in fits) else 0
 
 
 def fit(
     data: Path, formula: str, model: Model, reading: Reading, seed: int, targets: Targets, form: str
 ) -> int:
     targets.check([data])
+    if (targets.models or "inclusion" in targets.plots) and not model.average:
+        raise InputError("--models and the inclusion plot need --average, such as uniform.")
     result = fitted(data, formula, model, reading, seed)
     summary = result.summary(model.level)
     write_all(targets.writers(result, summary, model.level))
-    return report(result, None if targets.summary else summary, model.level, form)
+    if not targets.summary:
+        show(result, summary, model.level, form)
+    return report([result])
+
+
+def comparison(fits: Sequence[Fit]) -> pd.DataFrame:
+    with terminal.saying_warnings():
+        return tables.compare(fits)
+
+
+def compare(
+    data: Path, formulas: Sequence[str], model: Model, reading: Reading, out: Path | None, form: str
+) -> int:
+    if len(formulas) < 2:
+        raise InputError("Give two or more formulas to compare, each in quotes.")
+    Targets(out).check([data])
+    fits = [fitted(data, formula, model, reading, 0) for formula in formulas]
+    found = comparison(fits)
+    if out:
+        write_all({out: table_writer(found)})
+    else:
+        terminal.show([found], form, len(model.by))
+    return report(fits)
 
 
 def predict(

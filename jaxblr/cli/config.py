@@ -24,6 +24,7 @@ class Data(Reading):
 @dataclass(kw_only=True)
 class FormulaModel(Model):
     formula: str
+    compare: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -36,6 +37,7 @@ class Metropolis:
 class Output:
     format: Literal["csv", "tsv", "json", "parquet"] = "csv"
     save: bool = False
+    loo: bool = False
     plots: list[Plot] = field(default_factory=list)
 
 
@@ -75,8 +77,8 @@ def read_config(path: Path) -> Config:
     of_fit = config.data or config.model or config.metropolis
     if (config.simulate and of_fit) or not (config.simulate or (config.data and config.model)):
         raise InputError("A config has either [data] and [model], or [simulate].")
-    if config.simulate and (config.output.save or config.output.plots):
-        raise InputError("output.save and output.plots go with [data], not with [simulate].")
+    if config.simulate and (config.output.save or config.output.loo or config.output.plots):
+        raise InputError("In [output], save, loo and plots go with [data], not with [simulate].")
     return config
 
 

@@ -21,7 +21,6 @@ from jaxblr.cli.simulate import simulate
 from jaxblr.tables import InputError, blocks
 from jaxblr.tables.fitting import Sampling
 from jaxblr.tables.problems import quoted
-from jaxblr.tables.writing import write_table
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "numpyro", "pandas", "pyarrow", "formulaic")
 
@@ -56,7 +55,7 @@ def _simulation(config: Config, folder: Path) -> int:
     target = folder / f"summary.{config.output.format}"
     Targets(target).check([])
     found = simulate(config.simulate, config.seed)
-    _write({target: lambda path: write_table([found], path)}, config, folder, jax.devices()[0])
+    _write({target: commands.table_writer(found)}, config, folder, jax.devices()[0])
     terminal.show([found], "table")
     return commands.FLAGGED if found["flagged"].any() else 0
 
@@ -68,18 +67,33 @@ def _fit(config: Config, path: Path, folder: Path) -> int:
         folder / f"summary.{output.format}",
         folder / "fit.jaxblr" if output.save else None,
         {kind: folder / f"{kind}.png" for kind in output.plots},
+        folder / f"loo.{output.format}" if output.loo else None,
+        folder / f"models.{output.format}" if model.average else None,
     )
+    beside = folder / f"comparison.{output.format}" if model.compare else None
     targets.check([path, data])
-    result = commands.fitted(data, model.formula, model, config.data, config.seed)
-    summary = result.summary(model.level)
+    Targets(beside).check([path, data])
+    formulas = model.formula, *model.compare
+    fits = [commands.fitted(data, formula, model, config.data, config.seed) for formula in formulas]
+    result, summary = fits[0], fits[0].summary(model.level)
     if config.metropolis:
         sampling = Sampling(config.seed, config.metropolis.chains, config.metropolis.draws)
         summary = beside_metropolis(result, summary, sampling)
     with data.open("rb") as stream:
         digest = hashlib.file_digest(stream, "sha256").hexdigest()
     writers = targets.writers(result, summary, model.level)
+    if beside:
+        writers[beside] = commands.table_writer(comparison := commands.comparison(fits))
     _write(writers, config, folder, blocks.device(), data_sha256=digest, notes=result.notes)
-    return commands.report(result, summary, model.level, "table")
+    commands.show(result, summary, model.level, "table")
+    if beside:
+        print()
+        terminal.show([comparison], "table", len(model.by))
+    code = commands.report(fits)
+    if config.metropolis and summary["metropolis_status"].any():
+        terminal.say("Metropolis did not converge for some fits. Raise metropolis.draws.")
+        return commands.FLAGGED
+    return code
 
 
 def _write(writers: Writers, config: Config, folder: Path, device: Any, **facts: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-Plot = Literal["line", "coefficients", "prior", "calibration"]
+Plot = Literal["line", "coefficients", "prior", "calibration", "inclusion"]
 
 
 @Parameter(name="*", group="Reading")
@@ -49,10 +49,15 @@ class Model:
     precision
         A column of known relative precisions.
     prior
-        reference (the default), ridge, g, pooled, a prior for every slope such as
-        "laplace(0, 1)", or TERM=PRIOR. Repeat for several terms.
+        reference (the default), ridge, g, pooled, lasso, horseshoe, a prior for every slope such
+        as "laplace(0, 1)", or TERM=PRIOR. Repeat for several terms.
     errors
         normal, "student_t(4)", or student_t to learn the degrees of freedom.
+    average
+        Average over all subsets of the terms, with this prior over models: uniform,
+        "bernoulli(0.2)" or beta_binomial. The prior is then g (the default) or hyper_g.
+    always
+        A term that is in every model of the average. Repeat for several.
     level
         The probability of each interval.
     chains
@@ -65,6 +70,8 @@ class Model:
     precision: str | None = None
     prior: Annotated[list[str], Parameter(show_default=False)] = field(default_factory=list)
     errors: str = "normal"
+    average: str | None = None
+    always: Annotated[list[str], Parameter(show_default=False)] = field(default_factory=list)
     level: float = 0.95
     chains: int = 4
     draws: int = 1000

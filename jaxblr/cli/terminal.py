@@ -38,6 +38,15 @@ def without_data_warnings() -> Iterator[None]:
 
 
 @contextmanager
+def saying_warnings() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DataWarning)
+        yield
+    for warning in caught:
+        say(str(warning.message))
+
+
+@contextmanager
 def progress(description: str, wanted: bool = True) -> Iterator[Callable[[float], None] | None]:
     """On a terminal, a bar and the function that sets the share done."""
     if not (wanted and sys.stderr.isatty()):

@@ -62,7 +62,9 @@ class Conjugate:
 
     @cached_property
     def _solved(self) -> Solved:
-        return Solved.of(self.nig, self.status == 0)
+        # A learned prior that fell short of the best is still a prior.
+        answered = (self.status == 0) | (self.status == exact.Status.NOT_CONVERGED)
+        return Solved.of(self.nig, answered)
 
     def _marginals(self, C: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         solved = self._solved

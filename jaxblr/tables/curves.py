@@ -10,14 +10,14 @@ import pandas as pd
 from jaxblr import exact
 from jaxblr.interop.host import Columns
 from jaxblr.parallel.blocks import take
-from jaxblr.tables import columns
+from jaxblr.tables import choosing, columns
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.columns import Style
 from jaxblr.tables.conjugate import Conjugate, prior_of
 from jaxblr.tables.design import Rows
 from jaxblr.tables.fitting import join_rows
 from jaxblr.tables.formula import columns_of
-from jaxblr.tables.priors import FLAT
+from jaxblr.tables.priors import FLAT, SHRINKING, is_named
 from jaxblr.tables.problems import InputError, Notes, quoted, suggestion
 
 if TYPE_CHECKING:
@@ -105,6 +105,8 @@ class Densities(NamedTuple):
 def densities(fit: "Fit", own: int, terms: list[int]) -> list[Densities]:
     """The prior and posterior of some coefficients of one data set."""
     posterior = fit.posterior
+    if fit.prior.average:
+        raise InputError("An average over models has a spike at 0, and no density. Plot inclusion.")
     if posterior.status[own]:
         raise InputError(f"That fit is flagged. {exact.Status(posterior.status[own]).message}")
     wide = take(posterior.linear(None, 0.999), own)
@@ -115,14 +117,16 @@ def densities(fit: "Fit", own: int, terms: list[int]) -> list[Densities]:
             return _exact_densities(posterior, own, grid, terms)
         from scipy.stats import gaussian_kde
 
-        from jaxblr.tables.sampled import distribution
+        from jaxblr.tables.sampled import Sampled, distribution
 
+        assert isinstance(posterior, Sampled)
         found = []
         for j in terms:
             after = gaussian_kde(posterior.beta[own, ..., j].ravel())(grid[:, j])
             part = fit.prior.columns[j] if fit.prior.columns else None
-            if part is None or part == FLAT:
-                found.append(Densities(grid[:, j], after, None, "flat prior" if part else ""))
+            if part is None or part == FLAT or is_named(part, *SHRINKING):
+                remark = f"{part.name} prior" if part else ""
+                found.append(Densities(grid[:, j], after, None, remark))
                 continue
             law = distribution(part)
             before = np.exp(jax.vmap(getattr(law, "log_prob", law))(grid[:, j]))
@@ -153,6 +157,9 @@ def _exact_densities(
 
 def predictive_ranks(fit: "Fit", data: Any) -> tuple[np.ndarray, str]:
     """The predictive CDF at each response, which is uniform for a calibrated model."""
+    if data is None and choosing.has_loo(fit):
+        ranks = fit.loo().filter(regex="(^|_)pit$").to_numpy().ravel()
+        return ranks[np.isfinite(ranks)], "rows, each left out"
     responses, found = len(fit.design.responses), [np.empty(0)]
     for rows in fit.source_of(data).rows(fit.design, fit.groups, Notes()):
         for k, present in enumerate(rows.present):

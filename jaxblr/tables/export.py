@@ -8,6 +8,7 @@ from jaxblr.interop.arviz import assemble, pointwise_log_likelihood
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.conjugate import Conjugate
 from jaxblr.tables.problems import MAX_NUMBERS, InputError, announce, check_limit, listed
+from jaxblr.tables.sampled import Sampled
 
 if TYPE_CHECKING:
     from jaxblr.tables.result import Fit
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 def to_arviz(fit: "Fit", data: Any, log_likelihood: bool) -> Any:
     posterior, responses, sampling = fit.posterior, fit.design.responses, fit.sampling
+    if not isinstance(posterior, Conjugate | Sampled):
+        raise InputError("An average over models has no draws. Fit one of its models() instead.")
     draws = sampling.chains * sampling.draws
     numbers = len(posterior.status) * draws * len(fit.terms)
     check_limit(numbers, MAX_NUMBERS, "groups × draws × columns", "Fit with fewer draws.")
@@ -46,6 +49,8 @@ def to_arviz(fit: "Fit", data: Any, log_likelihood: bool) -> Any:
     learned = df[np.repeat(kept, len(responses))]
     if np.isfinite(learned).all() and np.ptp(learned) > 0:
         variables["df"] = variable(df)
+    if isinstance(posterior, Sampled) and posterior.global_scale is not None:
+        variables["global_scale"] = variable(posterior.global_scale)
     groups: dict[str, Any] = {"posterior": variables, "log_likelihood": {}, "observed_data": {}}
     coords = {"group": list(names[kept]), "response": responses, "term": fit.terms}
     if not log_likelihood:

@@ -10,16 +10,18 @@ from jaxblr.parallel.blocks import take
 from jaxblr.tables.columns import Style
 from jaxblr.tables.conjugate import Conjugate
 from jaxblr.tables.design import Design, Rows
+from jaxblr.tables.exact_priors import conjugate_posterior
 from jaxblr.tables.files import open_table
 from jaxblr.tables.formula import columns_of, parse_formula
 from jaxblr.tables.groups import Groups
 from jaxblr.tables.learning import learn_design
-from jaxblr.tables.priors import Prior, conjugate_posterior
+from jaxblr.tables.priors import Prior
 from jaxblr.tables.problems import InputError, Notes, listed, quoted
 from jaxblr.tables.ragged import Accumulator
 from jaxblr.tables.sources import Chunks, whole
 
 if TYPE_CHECKING:
+    from jaxblr.tables.averaged import Averaged
     from jaxblr.tables.sampled import Sampled
 
 _NO_ROWS = "No row can be fitted: each has a missing value or a precision of 0."
@@ -115,26 +117,31 @@ def fit_conjugate(
     return conjugate_posterior(prior, design, statistics)
 
 
-def fit_sampled(
+def fit_in_memory(
     design: Design,
     prior: Prior,
     sampling: Sampling,
     groups: Groups,
     source: Source,
     notes: Notes,
-    earlier: "Sampled | None" = None,
-) -> "Sampled":
-    """Run chains on all rows, the earlier ones too."""
+    earlier: "Sampled | Averaged | None" = None,
+) -> "Sampled | Averaged":
+    """Run chains, or average over models, on all rows: the earlier ones too."""
+    from jaxblr.tables.averaged import Averaged
     from jaxblr.tables.sampled import Sampled
 
     if earlier and earlier.rows is None:
-        raise InputError("A saved MCMC fit holds no rows, so it cannot be updated. Fit all again.")
+        raise InputError(
+            "A saved fit by MCMC or averaging holds no rows, so it has no update. Fit all again."
+        )
     rows = all_rows(source, design, groups, notes, True)
     rows = join_rows([earlier.rows, rows]) if earlier and earlier.rows else rows
     if not rows.present.any():
         raise InputError(_NO_ROWS)
-    renumbered = np.append(np.argsort(groups.sort(notes)), -1)[rows.group]
-    return Sampled.of(prior, rows._replace(group=renumbered), *astuple(sampling))
+    rows = rows._replace(group=np.append(np.argsort(groups.sort(notes)), -1)[rows.group])
+    if prior.average:
+        return Averaged.of(prior, design, rows, *astuple(sampling))
+    return Sampled.of(prior, rows, *astuple(sampling))
 
 
 def all_rows(source: Source, design: Design, groups: Groups, notes: Notes, grow: bool) -> Rows:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxblr.tables import curves, reports
+from jaxblr.tables import choosing, curves, reports
 from jaxblr.tables.display import printable
 from jaxblr.tables.formula import columns_of
 from jaxblr.tables.problems import InputError, announce, quoted, suggestion
@@ -29,6 +29,7 @@ def plot(
         "coefficients": lambda: _coefficients(fit, _sets(fit, groups), _terms(fit, terms), level),
         "prior": lambda: _prior(fit, _sets(fit, groups)[0], _terms(fit, terms)),
         "calibration": lambda: _calibration(fit, data),
+        "inclusion": lambda: _inclusion(fit, _sets(fit, groups), terms),
     }
     if kind not in drawers:
         raise InputError(f"There is no plot {quoted(kind)}. {suggestion(kind, drawers)}")
@@ -54,16 +55,20 @@ def _sets(fit: "Fit", groups: Any) -> list[int]:
 
 
 def _terms(fit: "Fit", terms: Any) -> list[int]:
-    names = [terms] if isinstance(terms, str) else terms or _first(fit.terms, "terms")
-    for name in set(names) - set(fit.terms):
-        raise InputError(f"There is no term {quoted(name)}. {suggestion(str(name), fit.terms)}")
-    return [fit.terms.index(name) for name in names]
+    return _places(terms or _first(fit.terms, "terms"), fit.terms)
 
 
-def _first(items: Sequence[Any], what: str) -> Sequence[Any]:
-    if len(items) > _PANELS:
-        announce([f"The plot shows {_PANELS} of {len(items):,} {what}. Choose with {what}=."], 6)
-    return items[:_PANELS]
+def _places(terms: Any, known: list[str]) -> list[int]:
+    names = [terms] if isinstance(terms, str) else terms
+    for name in set(names) - set(known):
+        raise InputError(f"There is no term {quoted(name)}. {suggestion(str(name), known)}")
+    return [known.index(name) for name in names]
+
+
+def _first(items: Sequence[Any], what: str, most: int = _PANELS) -> Sequence[Any]:
+    if len(items) > most:
+        announce([f"The plot shows {most} of {len(items):,} {what}. Choose with {what}=."], 6)
+    return items[:most]
 
 
 def _panels(count: int, width: float = 3.3, height: float = 2.7, **shared: Any) -> tuple[Any, Any]:
@@ -170,6 +175,46 @@ def _prior(fit: "Fit", own: int, terms: list[int]) -> Any:
         panel.set_title(remark, fontsize="small", color=_GREY)
     figure.supylabel(f"density: {_text(reports.set_names(fit)[own], 28)}", fontsize="medium")
     _legend(figure)
+    return figure
+
+
+def _inclusion(fit: "Fit", sets: list[int], terms: Any) -> Any:
+    """Bars for one data set, and a grid for several. The likeliest terms come first."""
+    known, names = list(choosing.first_columns(fit)), reports.set_names(fit)
+    found = fit.inclusion()["probability"].to_numpy().reshape(-1, len(known))[sets]
+    if np.isnan(found).all():
+        raise InputError("Every fit is flagged, so there is nothing to plot.")
+    order = _places(terms, known) if terms else np.argsort(-np.nanmean(found, 0), kind="stable")
+    order = order if terms else _first(order.tolist(), "terms", _LABELLED)  # type: ignore[union-attr]
+    labels = [_text(known[j], 32) + " (always)" * (known[j] in fit.prior.always) for j in order]
+    found, title = found[:, order], "posterior probability of inclusion"
+    if len(sets) == 1:
+        figure, (panel,) = _panels(1, height=0.3 * len(order))
+        bars = panel.barh(range(len(order)), found[0], 0.7, color=_BLUE)
+        panel.bar_label(bars, fmt="%.2f", padding=3, fontsize="small")
+        panel.axvline(choosing.prior_share(fit), color=_ORANGE, linestyle="--", label="prior")
+        panel.set(xlim=(0, 1.1), xlabel=title, ylim=(len(order) - 0.4, -0.6))
+        panel.set_yticks(range(len(order)), labels)
+        _legend(figure)
+        return figure
+    labelled = len(sets) <= _LABELLED
+    height = 1 + 0.28 * len(sets) if labelled else 5
+    figure, (panel,) = _panels(1, 3.5 + 0.45 * len(order), height)
+    found = found if labelled else found[np.argsort(-found.sum(1))]
+    colours = {"cmap": "Blues", "vmin": 0, "vmax": 1}
+    figure.colorbar(
+        panel.imshow(found, aspect="auto", interpolation="none", **colours), label=title
+    )
+    panel.set_xticks(range(len(order)), labels, rotation=30, ha="right", rotation_mode="anchor")
+    panel.spines[:].set_visible(False)
+    if not labelled:
+        panel.set_ylabel("groups, by the expected number of terms")
+        return figure
+    flags = (" (flagged)" * bool(fit.posterior.status[own]) for own in sets)
+    panel.set_yticks(range(len(sets)), [_text(names[own], 32) + next(flags) for own in sets])
+    for row, column in np.argwhere(~np.isnan(found)):
+        share, place = found[row, column], {"ha": "center", "va": "center", "fontsize": "small"}
+        panel.text(column, row, f"{share:.2f}", color="white" if share > 0.6 else _GREY, **place)
     return figure
 
 

@@ -1,24 +1,14 @@
 """Priors by name, for all slopes or term by term."""
 
-import functools
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from jaxblr.exact import NIG, Statistics, Status, nig
-from jaxblr.numerics.triangle import unshifted
-from jaxblr.parallel.blocks import join, take
-from jaxblr.tables.blocks import blockwise, float64
-from jaxblr.tables.conjugate import Conjugate, per_set
+from jaxblr.exact import NIG
 from jaxblr.tables.design import INTERCEPT, Design
 from jaxblr.tables.problems import InputError, quoted, suggestion
-from jaxblr.tables.programs import program
 
 SLOPES, SIGMA = "*", "sigma"
 # The arguments of each name. Those after the bar may be left out.
@@ -27,7 +17,10 @@ FORMS = {
     "flat": "",
     "ridge": "| scale mean",
     "g": "| g",
+    "hyper_g": "| a",
     "pooled": "",
+    "lasso": "| scale",
+    "horseshoe": "| scale",
     "normal": "mean scale",
     "laplace": "mean scale",
     "cauchy": "mean scale",
@@ -40,13 +33,18 @@ FORMS = {
     "gamma": "shape rate",
 }
 ERRORS = {"normal": "", "student_t": "| df"}
-_WHOLE = ("reference", "g", "pooled")
+MODELS = {"uniform": "", "bernoulli": "probability", "beta_binomial": "| a b"}
+SHRINKING = ("lasso", "horseshoe")
+_WHOLE = ("reference", "g", "hyper_g", "pooled")
 _SIGNED = ("mean", "low", "high")
 
 
 class Named(NamedTuple):
     name: str
     args: tuple[float, ...] = ()
+
+    def __str__(self) -> str:
+        return self.name + (f"({', '.join(map(repr, self.args))})" if self.args else "")
 
 
 def parse_named(text: Any, forms: Mapping[str, str]) -> Named:
@@ -68,8 +66,12 @@ def parse_named(text: Any, forms: Mapping[str, str]) -> Named:
             f"Write {quoted(text)} as {name}({', '.join(words)}), with numbers. Scales, rates and "
             "degrees of freedom are positive."
         )
-    if name == "uniform" and args[0] >= args[1]:
+    if words == ["low", "high"] and args[0] >= args[1]:
         raise InputError(f"In {quoted(text)}, low must be below high.")
+    if name == "bernoulli" and args[0] >= 1:
+        raise InputError(f"In {quoted(text)}, the probability must be below 1.")
+    if name == "hyper_g" and args and args[0] <= 2:
+        raise InputError(f"In {quoted(text)}, a must be above 2.")
     return Named(name, args)
 
 
@@ -83,17 +85,22 @@ class Prior:
     given: Any
     errors: Named
     whole: Any = None
-    """A prior that is not given by term: a `Named`, an `NIG` or the result of `independent`."""
+    """A prior that is not given by term: a `Named`, or an object that `run_mcmc` takes."""
     columns: tuple[Any, ...] = ()
     sigma: Any = None
+    average: Named | None = None
+    """The prior over models, if the fit averages over subsets of its terms."""
+    always: tuple[str, ...] = ()
 
     @property
-    def is_conjugate(self) -> bool:
+    def method(self) -> Literal["exact", "mcmc", "average"]:
+        if self.average:
+            return "average"
         if self.errors.name != "normal" or self.sigma is not None:
-            return False
+            return "mcmc"
         if self.whole is not None:
-            return isinstance(self.whole, Named | NIG)
-        return all(is_named(part, "flat", "ridge") for part in self.columns)
+            return "exact" if isinstance(self.whole, Named | NIG) else "mcmc"
+        return "exact" if all(is_named(part, "flat", "ridge") for part in self.columns) else "mcmc"
 
     def __str__(self) -> str:
         if isinstance(self.given, Mapping):
@@ -110,21 +117,33 @@ def is_named(part: Any, *names: str) -> bool:
     return isinstance(part, Named) and part.name in names
 
 
-def resolve(given: Any, errors: str, design: Design) -> Prior:
+def resolve(
+    given: Any, errors: str, design: Design, average: Any = None, always: Any = None
+) -> Prior:
     """Check a prior against a design, before any row is fitted."""
     kind, terms = parse_named(errors, ERRORS), design.terms
+    always = list(always) if isinstance(always, list | tuple) else [always] * (always is not None)
+    if average:
+        return _averaging("g" if given is None else given, kind, design, average, always)
+    if always:
+        raise InputError("always names terms for model averaging. Set average too.")
+    given = "reference" if given is None else given
     if isinstance(given, NIG):
         if given.batch_shape or given.num_coefficients != len(terms):
             raise InputError(f"The NIG must be a single prior on {len(terms)} coefficients.")
         if kind.name != "normal":
             raise InputError("An NIG prior needs normal errors. Use independent() for others.")
         return Prior(given, kind, given)
-    if hasattr(given, "row_precision"):
+    if hasattr(given, "row_precision") or hasattr(given, "unpenalised"):
+        if hasattr(given, "unpenalised") and kind.name != "normal":
+            raise InputError(f"The {given.family} needs normal errors.")
         if given.batch_shape or kind.name != "normal":
             raise InputError("Give one prior for all groups, with its errors as row_precision.")
         return Prior(given, kind, given)
     if isinstance(given, str):
         named = parse_named(given, FORMS)
+        if named.name == "hyper_g":
+            raise InputError("The hyper_g prior is for model averaging. Set average too.")
         if named.name in ("g", "pooled") or named == Named("ridge"):
             if kind.name != "normal":
                 raise InputError(f"The {named.name} prior needs normal errors.")
@@ -146,12 +165,36 @@ def resolve(given: Any, errors: str, design: Design) -> Prior:
         for name, term in terms.items()
     )
     prior = Prior(given, kind, None, columns, parts.get(SIGMA))
-    if not prior.is_conjugate and any(is_named(part, "ridge") for part in parts.values()):
+    for part in (part for part in parts.values() if is_named(part, *SHRINKING)):
+        if kind.name != "normal" or SIGMA in parts or any(c not in (part, FLAT) for c in columns):
+            raise InputError(
+                f"The {part.name} goes only with flat terms and normal errors, and with no prior "
+                "on sigma. All the terms that it shrinks share one scale."
+            )
+    if prior.method != "exact" and any(is_named(part, "ridge") for part in parts.values()):
         raise InputError(
             "ridge() is scaled by σ, so it goes only with flat terms and normal errors. Use "
             "normal(mean, scale) beside other priors."
         )
     return prior
+
+
+def _averaging(given: Any, errors: Named, design: Design, average: Any, always: list) -> Prior:
+    models = parse_named("uniform" if average is True else average, MODELS)
+    named = parse_named(given, FORMS) if isinstance(given, str) else None
+    if not is_named(named, "g", "hyper_g") or errors.name != "normal":
+        raise InputError("Model averaging needs normal errors, and the prior 'g' or 'hyper_g'.")
+    if not design.has_intercept:
+        raise InputError("Model averaging keeps an intercept in every model. Take out the 0 or -1.")
+    term_of = {term: term for term in design.terms.values()} | design.terms
+    for name in always:
+        if not isinstance(name, str) or name not in term_of:
+            choices = suggestion(str(name), design.terms.values())
+            raise InputError(f"always names {quoted(name)}, which is not a term. {choices}")
+    fixed = tuple(dict.fromkeys(term_of[name] for name in always))
+    if set(term_of.values()) <= {INTERCEPT, *fixed}:
+        raise InputError("Model averaging needs a term that may be left out.")
+    return Prior(given, errors, named, average=models, always=fixed)
 
 
 def _part(key: str, value: Any) -> Any:
@@ -166,66 +209,3 @@ def _part(key: str, value: Any) -> Any:
         f"The prior of {quoted(key)} must be a name such as 'normal(0, 1)', a NumPyro distribution "
         f"or a log density, not {quoted(value)}."
     )
-
-
-@program
-def _diagonal(mean: Any, variances: Any) -> NIG:
-    return nig(mean, variances, 0.0, 0.0, diagonal_V=True).broadcast_to((1,))
-
-
-@program
-def _zellner(statistics: Statistics, g: Any, flat: Any) -> NIG:
-    """Zellner's prior from the triangle of X. Without its first row, that is of centred slopes."""
-    data = statistics.triangle
-    g = jnp.where(g > 0, g, jnp.maximum(statistics.count, 1))
-    factor = (data.sums.factor / jnp.sqrt(g)[:, None, None]).at[:, 0].multiply(1 - flat)
-    prior = unshifted(factor, jnp.zeros_like(data.sums.target), jnp.zeros_like(g))
-    flat = jnp.full_like(g, flat)
-    return NIG(prior._replace(x_shift=data.x_shift), -flat / 2, flat)
-
-
-def _tuned_ridge(statistics: Statistics, design: Design) -> tuple[NIG, np.ndarray]:
-    from jaxblr.selection import fit_prior
-
-    if len(design.terms) == design.has_intercept:
-        raise InputError("The ridge prior needs a term besides the intercept.")
-    tune = functools.partial(fit_prior, kind="ridge", flat_intercept=design.has_intercept)
-    return per_set(tune, statistics, lambda sets: (take(statistics, sets),))
-
-
-def _pooled(statistics: Statistics, design: Design) -> tuple[NIG, np.ndarray]:
-    from jaxblr.selection import fit_prior
-
-    responses = len(design.responses)
-    if statistics.batch_shape[0] < 2 * responses:
-        raise InputError("The pooled prior is learned across groups. Give by, with two or more.")
-    with float64():
-        found = [fit_prior(take(statistics, slice(k, None, responses))) for k in range(responses)]
-        return join([take(one, None) for one in jax.device_get(found)])
-
-
-def conjugate_posterior(prior: Prior, design: Design, statistics: Statistics) -> Conjugate:
-    """The exact posteriors. Where the search for a prior did not converge, they are flagged."""
-    if not (is_named(prior.whole, "ridge", "pooled")):
-        return Conjugate.of(_fixed(prior, design, statistics), statistics)
-    learn = _pooled if prior.whole.name == "pooled" else _tuned_ridge
-    learned, converged = learn(statistics, design)
-    found = Conjugate.of(learned, statistics)
-    failed = (found.status == 0) & ~np.resize(converged, len(found.status))
-    return replace(found, status=np.where(failed, Status.NOT_CONVERGED.value, found.status))
-
-
-def _fixed(prior: Prior, design: Design, statistics: Statistics) -> NIG:
-    if isinstance(prior.whole, NIG):
-        with float64():
-            return jax.device_get(prior.whole.astype(np.float64).broadcast_to((1,)))
-    if is_named(prior.whole, "g"):
-        shared = (*prior.whole.args, 0.0)[0], float(design.has_intercept)
-        return per_set(_zellner, statistics, lambda sets: (take(statistics, sets), *shared))
-    return _by_column(prior.columns)
-
-
-@functools.lru_cache(8)
-def _by_column(columns: tuple[Named, ...]) -> NIG:
-    scale, mean = np.array([(*(part.args or (np.inf,)), 0.0)[:2] for part in columns]).T
-    return blockwise(_diagonal, 1, 1, lambda _: (mean[None], scale[None] ** 2))

@@ -33,7 +33,7 @@ def table(
     kind: str = "term",
     status: np.ndarray | None = None,
 ) -> pd.DataFrame:
-    """One row for each data set, or for each of its `names`."""
+    """One row for each data set, or for each of its `names`, which may have their own `status`."""
     responses, each = fit.design.responses, len(names) or 1
     status = fit.posterior.status if status is None else status
     sets = np.repeat(np.arange(len(fit.posterior.status)), each)
@@ -85,7 +85,8 @@ def title(fit: "Fit", level: float = 0.95) -> str:
         parts.insert(0, f"{counted(len(fit.groups), 'group')} by {', '.join(by)}")
     if fit.prior.errors.name != "normal":
         parts.append("Student-t errors")
-    parts += ["exact" if fit.prior.is_conjugate else "MCMC", f"{100 * level:g}% intervals"]
+    methods = {"exact": "exact", "mcmc": "MCMC", "average": f"{fit.prior.average} model average"}
+    parts += [methods[fit.prior.method], f"{100 * level:g}% intervals"]
     return f"{fit.design.formula.text}: {'; '.join(parts)}"
 
 

@@ -2,14 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from jaxblr.exact import Status
-from jaxblr.tables import display, fitting, reports
+from jaxblr.tables import choosing, display, fitting, reports
 from jaxblr.tables.conjugate import Conjugate
 from jaxblr.tables.design import Design, Rows
 from jaxblr.tables.fitting import Sampling, Source
@@ -18,6 +18,7 @@ from jaxblr.tables.priors import Prior, resolve
 from jaxblr.tables.problems import InputError, Notes, announce
 
 if TYPE_CHECKING:
+    from jaxblr.tables.averaged import Averaged
     from jaxblr.tables.sampled import Sampled
 
 
@@ -27,8 +28,10 @@ def fit(
     by: str | Sequence[str] | None = None,
     *,
     precision: str | None = None,
-    prior: Any = "reference",
+    prior: Any = None,
     errors: str = "normal",
+    average: bool | str | None = None,
+    always: str | Sequence[str] | None = None,
     seed: int = 0,
     chains: int = 4,
     draws: int = 1000,
@@ -40,9 +43,12 @@ def fit(
         data: A pandas or polars frame, the path of a CSV, TSV or Parquet file, or a `File`.
         by: The column, or columns, whose labels make the groups.
         precision: A column of known relative precisions: row i has variance σ²/precisionᵢ.
-        prior: "reference", "ridge", "g", "pooled", a name such as "laplace(0, 1)" for every slope,
-            a mapping from terms to such names, an `NIG`, or the result of `independent`.
+        prior: "reference" (the default), "ridge", "g", "pooled", "lasso", "horseshoe", a name such
+            as "laplace(0, 1)" for every slope, a mapping from terms to such names, or an object.
         errors: "normal", "student_t(df)", or "student_t" to learn the degrees of freedom.
+        average: Average over all subsets of the terms, with this prior over models: "uniform" (or
+            True), "bernoulli(0.2)" or "beta_binomial". `prior` is then "g" or "hyper_g".
+        always: The terms that are in every model of the average.
         seed, chains, draws: For MCMC, which is used when there is no closed form.
 
     >>> table = {"x": [0, 1, 2, 3], "y": [1.5, 2.5, 4.5, 7.5]}
@@ -52,7 +58,8 @@ def fit(
     notes, sampling = Notes(), Sampling(seed, chains, draws)
     by = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]  # type: ignore[list-item]
     design, source = fitting.prepare(formula, data, by, precision, notes)
-    result = _fitted(design, resolve(prior, errors, design), sampling, Groups(by), source, notes)
+    prior = resolve(prior, errors, design, average, always)
+    result = _fitted(design, prior, sampling, Groups(by), source, notes)
     announce([*result.notes, *reports.flag_messages(result)])
     return result
 
@@ -66,10 +73,10 @@ def _fitted(
     notes: Notes,
     earlier: Any = None,
 ) -> "Fit":
-    if prior.is_conjugate:
+    if prior.method == "exact":
         posterior: Any = fitting.fit_conjugate(design, prior, groups, source, notes, earlier)
     else:
-        posterior = fitting.fit_sampled(design, prior, sampling, groups, source, notes, earlier)
+        posterior = fitting.fit_in_memory(design, prior, sampling, groups, source, notes, earlier)
     kept = source if earlier is None else None
     return Fit(design, groups, prior, sampling, posterior, tuple(notes.messages("left out")), kept)
 
@@ -86,7 +93,7 @@ class Fit:
     groups: Groups
     prior: Prior
     sampling: Sampling
-    posterior: "Conjugate | Sampled"
+    posterior: "Conjugate | Sampled | Averaged"
     notes: tuple[str, ...] = ()
     """What was done to the table on the way in, such as leaving rows out."""
     source: Source | None = None
@@ -96,9 +103,13 @@ class Fit:
         return list(self.design.terms)
 
     def summary(self, level: float = 0.95) -> pd.DataFrame:
-        """The posterior `mean`, `std` and central interval of each coefficient."""
+        """The posterior `mean`, `std` and central interval of each coefficient.
+
+        An average over models counts it as 0 where it is left out, and adds its `inclusion`.
+        """
         found = self.posterior.linear(None, reports.checked_level(level))
-        return reports.table(self, {name: found[name] for name in reports.SUMMARY}, self.terms)
+        names = [name for name in (*reports.SUMMARY, "inclusion") if name in found]
+        return reports.table(self, {name: found[name] for name in names}, self.terms)
 
     def probability_positive(self) -> pd.DataFrame:
         """The posterior probability that each coefficient is above zero."""
@@ -133,6 +144,22 @@ class Fit:
             )
         return reports.table(self, {"log_evidence": self.posterior.evidence()})
 
+    def loo(self, data: Any = None, level: float = 0.95) -> pd.DataFrame:
+        """Each row's exact predictive given the others, with its `log_predictive` and `pit`."""
+        return choosing.loo(self, data, reports.checked_level(level))
+
+    def loo_score(self, data: Any = None) -> pd.DataFrame:
+        """The sum of `log_predictive`, its standard error, and the rows scored and not scored."""
+        return choosing.loo_score(self, data)
+
+    def inclusion(self) -> pd.DataFrame:
+        """After averaging, the posterior probability that each term of the formula is in."""
+        return choosing.inclusion(self)
+
+    def models(self) -> pd.DataFrame:
+        """After averaging, the ten most probable models, with Bayes factors against `y ~ 1`."""
+        return choosing.models(self)
+
     def flagged(self) -> pd.DataFrame:
         """The data sets whose status is not 0, each with the cause and the remedy."""
         frame = reports.table(self, {"rows": self.posterior.count}).query("status != 0")
@@ -143,17 +170,12 @@ class Fit:
 
         `mean_lower` and `mean_upper` bound the fitted mean. Rows with missing values stay, as NaN.
         """
-        notes = Notes()
-        parts = list(self.predictions(data, level, notes))
-        announce(notes.messages("predicted as NaN"))
-        return parts[0] if len(parts) == 1 else pd.concat(parts)
-
-    def predictions(self, data: Any, level: float, notes: Notes) -> Iterator[pd.DataFrame]:
-        """`predict`, a chunk of the table at a time."""
+        notes, level = Notes(), reports.checked_level(level)
         names = fitting.needed(self.design, self.groups.by, responses=False)
         source = fitting.open_source(data, names, self.groups.by, notes)
-        for chunk in source.chunks():
-            yield reports.prediction(self, chunk, source.style, reports.checked_level(level), notes)
+        parts = [reports.prediction(self, c, source.style, level, notes) for c in source.chunks()]
+        announce(notes.messages("predicted as NaN"))
+        return parts[0] if len(parts) == 1 else pd.concat(parts)
 
     def update(self, data: Any) -> "Fit":
         """A new `Fit` of the earlier rows and these together. They may bring new groups.
@@ -196,7 +218,7 @@ class Fit:
         data: Any = None,
         level: float = 0.95,
     ) -> Any:
-        """A Matplotlib figure: "line", "coefficients", "prior" or "calibration".
+        """A Matplotlib figure: "line", "coefficients", "prior", "calibration" or "inclusion".
 
         `x` is the column along a line. `groups` (a label or a list) and `terms` choose what is
         shown. `data` gives the rows for a line or for calibration, in place of those fitted.

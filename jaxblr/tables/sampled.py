@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxblr import mcmc
+from jaxblr import mcmc, selection
 from jaxblr.interop.host import Columns
 from jaxblr.parallel.blocks import join, take
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.design import Rows
-from jaxblr.tables.priors import FLAT, Named, Prior, is_named
+from jaxblr.tables.priors import FLAT, SHRINKING, Named, Prior, is_named
 from jaxblr.tables.problems import MAX_NUMBERS, InputError, check_limit
 from jaxblr.tables.ragged import padded
 
@@ -31,6 +31,9 @@ def model(prior: Prior) -> Any:
     """The prior as `run_mcmc` takes it."""
     if prior.whole is not None:
         return prior.whole
+    if shrunk := [part for part in prior.columns if is_named(part, *SHRINKING)]:
+        flat = [j for j, part in enumerate(prior.columns) if part == FLAT]
+        return getattr(selection, shrunk[0].name)(*shrunk[0].args, unpenalised=flat)
     errors = None
     if is_named(prior.errors, "student_t"):
         # Juárez and Steel's prior on the degrees of freedom, which has a mean of 20.
@@ -70,6 +73,7 @@ def run(
                 "ess": found.ess_bulk[:, : rows.X.shape[1]],
                 "status": found.status,
                 "count": counted.sum(axis=1),
+                "global_scale": found.global_scale,
             }
         )
     return take(join(parts), np.argsort(np.concatenate(sets)))
@@ -91,6 +95,8 @@ class Sampled:
     ess: np.ndarray
     status: np.ndarray
     count: np.ndarray
+    global_scale: np.ndarray | None = None
+    """Of the lasso or the horseshoe."""
     rows: Rows | None = None
 
     @classmethod

@@ -32,7 +32,7 @@ _OF_CHAINS = ("beta", "sigma2", "df", "rhat", "ess", "count")
 
 
 def save(fit: Fit, path: str | os.PathLike[str]) -> None:
-    design, posterior, errors = fit.design, fit.posterior, fit.prior.errors
+    design, posterior, prior = fit.design, fit.posterior, fit.prior
     header = {
         "format": FORMAT,
         "version": VERSION,
@@ -47,13 +47,15 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
         "by": fit.groups.by,
         "groups": list(fit.groups.ids),
         "group_types": fit.groups.dtypes,
-        "prior": _prior_text(fit.prior),
-        "errors": f"{errors.name}({', '.join(map(repr, errors.args))})",
+        "prior": _prior_text(prior),
+        "errors": str(prior.errors),
+        "average": prior.average and str(prior.average),
+        "always": prior.always,
         "sampling": dataclasses.asdict(fit.sampling),
         "notes": fit.notes,
-        "method": "exact" if isinstance(posterior, Conjugate) else "mcmc",
+        "method": prior.method,
     }
-    arrays = {"status": posterior.status} | _arrays(posterior)
+    arrays = {"status": posterior.status} | _arrays(posterior, prior.method)
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         text = json.dumps(header, default=lambda value: value.tolist())
         archive.writestr(zipfile.ZipInfo("fit.json"), text)
@@ -70,9 +72,12 @@ def _prior_text(prior: Prior) -> Any:
     return dict(prior.given) if isinstance(prior.given, Mapping) else prior.given
 
 
-def _arrays(posterior: Any) -> dict[str, Any]:
-    if not isinstance(posterior, Conjugate):
-        return {name: getattr(posterior, name) for name in _OF_CHAINS}
+def _arrays(posterior: Any, method: str) -> dict[str, Any]:
+    if method == "average":
+        return {f"average/{name}": x for name, x in posterior.average.to_arrays().items()}
+    if method == "mcmc":
+        arrays = {name: getattr(posterior, name) for name in (*_OF_CHAINS, "global_scale")}
+        return {name: x for name, x in arrays.items() if x is not None}
     zero = np.zeros(len(posterior.status))
     beliefs = {
         "posterior": posterior.nig,
@@ -108,11 +113,14 @@ def load(path: str | os.PathLike[str]) -> Fit:
 
 
 def _read(archive: zipfile.ZipFile, name: str, *shapes: tuple[int, ...]) -> np.ndarray:
-    """An array, whose shape is checked before any memory is set aside for it."""
+    """An array, whose shape is checked before any memory is set aside for it.
+
+    With no `shapes` it may have any, within the limit.
+    """
     with archive.open(f"{name}.npy") as member:
         np.lib.format.read_magic(member)
         shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-        if shape not in shapes or dtype.kind not in "if":
+        if (shapes and shape not in shapes) or dtype.kind not in "ifub":
             raise ValueError(f"{name} has shape {shape} and type {dtype}")
         check_limit(math.prod(shape), MAX_NUMBERS, f"numbers in {name}", "")
         member.seek(0)
@@ -138,26 +146,24 @@ def _rebuild(header: dict[str, Any], archive: zipfile.ZipFile) -> Fit:
         raise ValueError("its formula does not give its terms")
     groups = Groups(header["by"], header["groups"], header["group_types"])
     groups.columns()
-    responses, p = len(design.responses), len(design.terms)
-    sets, sampling = len(groups) * responses, Sampling(**header["sampling"])
-    status = _read(archive, "status", (sets,))
-    if header["method"] == "mcmc":
-        from jaxblr.tables.sampled import Sampled
+    sampling, errors = Sampling(**header["sampling"]), header["errors"]
+    status = _read(archive, "status", (len(groups) * len(design.responses),))
+    read = {"exact": _conjugate, "mcmc": _sampled, "average": _averaged}[header["method"]]
+    posterior, given = read(archive, design, sampling, status), header["prior"]
+    if given is None and header["method"] == "mcmc":
+        prior = Prior(None, parse_named(errors, ERRORS), "unknown")
+    else:
+        given = given or take(posterior.prior, 0)
+        prior = resolve(given, errors, design, header.get("average"), header.get("always"))
+    if prior.method != header["method"]:
+        raise ValueError("its prior does not go with its method")
+    return Fit(design, groups, prior, sampling, posterior, tuple(header["notes"]))
 
-        each = (sets, sampling.chains, sampling.draws)
-        shapes = zip(
-            _OF_CHAINS, [(*each, p), each, each, (sets, p), (sets, p), (sets,)], strict=True
-        )
-        draws: dict[str, Any] = {name: _read(archive, name, shape) for name, shape in shapes}
-        if header["prior"] is None:
-            prior = Prior(None, parse_named(header["errors"], ERRORS), "unknown")
-        else:
-            prior = resolve(header["prior"], header["errors"], design)
-        notes = tuple(header["notes"])
-        return Fit(design, groups, prior, sampling, Sampled(status=status, **draws), notes)
+
+def _conjugate(archive: zipfile.ZipFile, design: Design, _: Sampling, status: np.ndarray) -> Any:
+    parts = jax.eval_shape(lambda: reference_prior(len(design.terms)).to_arrays())
 
     def belief(name: str, *counts: int) -> NIG:
-        parts = jax.eval_shape(lambda: reference_prior(p).to_arrays())
         arrays = {
             part: _read(archive, f"{name}/{part}", *((n, *like.shape) for n in counts))
             for part, like in parts.items()
@@ -165,8 +171,31 @@ def _rebuild(header: dict[str, Any], archive: zipfile.ZipFile) -> Fit:
         with float64():
             return jax.device_get(NIG.from_arrays(arrays))
 
-    priors = belief("prior", 1, responses, sets)
-    statistics = Statistics(belief("statistics", sets).triangle)
-    posterior = Conjugate(statistics, priors, belief("posterior", sets), status)
-    prior = resolve(header["prior"] or take(priors, 0), header["errors"], design)
-    return Fit(design, groups, prior, sampling, posterior, tuple(header["notes"]))
+    priors = belief("prior", 1, len(design.responses), len(status))
+    statistics = Statistics(belief("statistics", len(status)).triangle)
+    return Conjugate(statistics, priors, belief("posterior", len(status)), status)
+
+
+def _sampled(archive: zipfile.ZipFile, design: Design, run: Sampling, status: np.ndarray) -> Any:
+    from jaxblr.tables.sampled import Sampled
+
+    sets, p = len(status), len(design.terms)
+    each = sets, run.chains, run.draws
+    sizes = (*each, p), each, each, (sets, p), (sets, p), (sets,)
+    shapes = dict(zip(_OF_CHAINS, sizes, strict=True))
+    if "global_scale.npy" in archive.namelist():
+        shapes["global_scale"] = each
+    draws: dict[str, Any] = {name: _read(archive, name, shape) for name, shape in shapes.items()}
+    return Sampled(status=status, **draws)
+
+
+def _averaged(archive: zipfile.ZipFile, design: Design, _: Sampling, status: np.ndarray) -> Any:
+    from jaxblr.tables.averaged import Averaged
+
+    names = (name[:-4] for name in archive.namelist() if name.startswith("average/"))
+    arrays = {name.removeprefix("average/"): _read(archive, name) for name in names}
+    shape = len(status), len(design.terms) - 1
+    if arrays["mean"].shape != shape or any(len(x) != len(status) for x in arrays.values()):
+        raise ValueError(f"its average does not have the shape {shape}")
+    with float64():
+        return Averaged(jax.device_get(jaxblr.ModelAverage.from_arrays(arrays)))

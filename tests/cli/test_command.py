@@ -78,6 +78,7 @@ def test_flagged_groups_have_their_own_exit_code(table, capsys):
         (["--out", "nowhere/out.csv"], "does not exist"),
         (["--level", "95"], "between 0 and 1"),
         (["--prior", "rigde"], "Did you mean 'ridge'"),
+        (["--models", "m.csv"], "need --average"),
         (["--colour"], "--colour"),
     ],
 )
@@ -150,6 +151,40 @@ def test_laplace_config_shrinks_the_slopes(table):
     y, X = data.pop("stack_loss"), (data - data.mean()) / data.std()
     slopes = pd.read_csv("out/summary.csv")["mean"][1:]
     assert 0.85 < slopes.abs().sum() / np.abs(np.linalg.lstsq(X, y)[0]).sum() < 0.99
+
+
+def test_compare_config_agrees_with_the_command(table, capsys):
+    assert execute(["run", str(CONFIGS / "compare.toml"), "--out", "out"]) == 0
+    found, rows = pd.read_csv("out/comparison.csv"), pd.read_csv("out/loo.csv")
+    assert list(rows.row[:2]) == [2, 3]
+    scores = rows.log_predictive.groupby(table.firm).sum()
+    np.testing.assert_allclose(found[found.model == FORMULA].score, scores)
+    command = ["compare", "t.csv", *found.model[:3], "--by", "firm"]
+    assert execute([*command, "--prior", "g", "--out", "c.csv"]) == execute(command) == 0
+    pd.testing.assert_frame_equal(pd.read_csv("c.csv"), found)
+    assert "Bayes factors undefined" in capsys.readouterr().err and execute(command[:3]) == 2
+
+
+@pytest.mark.slow
+def test_average_config_agrees_with_the_command(table, capsys):
+    assert execute(["run", str(CONFIGS / "average.toml"), "--out", "out"]) == 0
+    assert "most probable models" in capsys.readouterr().out
+    flags = ["--by", "firm", "--average", "uniform", "--models", "m.csv", "--save", "fit"]
+    assert execute(["fit", "t.csv", FORMULA + " + year", *flags]) == 0
+    assert execute(["predict", "fit", "t.csv", "--out", "p.csv"]) == 0
+    models, summary = pd.read_csv("m.csv"), pd.read_csv("out/summary.csv")
+    pd.testing.assert_frame_equal(models, pd.read_csv("out/models.csv"))
+    shares = models[models.model.str.contains("year")].groupby("firm").probability.sum()
+    np.testing.assert_allclose(summary[summary.term == "year"].inclusion, shares)
+    means = pd.read_csv("p.csv").groupby("firm")[["mean", "invest"]].mean()
+    np.testing.assert_allclose(means["mean"], means.invest)
+
+
+@pytest.mark.slow
+def test_horseshoe_config_keeps_only_the_air_flow(table):
+    assert execute(["run", str(CONFIGS / "horseshoe.toml"), "--out", "out"]) == 0
+    found = pd.read_csv("out/summary.csv")
+    assert found.lower[1] > 3 and (found["mean"][3:].abs() < 1).all()
 
 
 @pytest.mark.parametrize(

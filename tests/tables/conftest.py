@@ -28,6 +28,15 @@ def smf():
 
 
 @pytest.fixture
+def pyplot():
+    pytest.importorskip("matplotlib").use("agg")
+    from matplotlib import pyplot
+
+    yield pyplot
+    pyplot.close("all")
+
+
+@pytest.fixture
 def same():
     def check(found, expected):
         pd.testing.assert_frame_equal(found, expected, rtol=1e-9, atol=1e-11)

@@ -1,5 +1,7 @@
 """Plots, and the export to ArviZ."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,15 +11,6 @@ import jaxblr as blr
 from jaxblr.tables import DataWarning, InputError
 
 FORMULA = "y ~ x + z"
-
-
-@pytest.fixture
-def pyplot():
-    pytest.importorskip("matplotlib").use("agg")
-    from matplotlib import pyplot
-
-    yield pyplot
-    pyplot.close("all")
 
 
 def test_the_line_and_its_bands_are_predictions(frame, smf, pyplot):
@@ -65,6 +58,17 @@ def test_calibration_counts_held_out_rows_inside_their_intervals(frame, smf, pyp
         smf.ols(FORMULA, early).fit().get_prediction(late).conf_int(True, 1 - levels[60]).T
     )
     assert covered[60] == pytest.approx(late.y.between(lower, upper).mean())
+
+
+def test_calibration_of_the_fitted_rows_leaves_each_out(smf, pyplot):
+    table = pd.read_csv(Path(__file__).parents[2] / "configs" / "data" / "grunfeld.csv")
+    figure = blr.fit("invest ~ value + capital", table, by="firm").plot("calibration")
+    levels, covered = figure.axes[1].lines[0].get_data()
+    fits = (smf.ols("invest ~ value + capital", rows).fit() for _, rows in table.groupby("firm"))
+    z = np.concatenate([fit.get_influence().resid_studentized_external for fit in fits])
+    np.testing.assert_allclose(
+        covered, np.mean(abs(z) <= stats.t.interval(levels[:, None], 16)[1], 1)
+    )
 
 
 def test_a_plot_that_cannot_be_drawn_says_why(frame, pyplot):

@@ -7,8 +7,6 @@ import jaxblr as blr
 from jaxblr.tables import InputError
 from jaxblr.tables.sampled import Sampled
 
-pytestmark = pytest.mark.slow
-
 pytestmark = pytest.mark.filterwarnings("ignore::jaxblr.tables.DataWarning")
 FORMULA = "y ~ x + z"
 

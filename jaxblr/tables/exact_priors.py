@@ -1,0 +1,81 @@
+"""The `NIG` that a conjugate prior stands for, fixed or learned from the statistics."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxblr
+from jaxblr.exact import NIG, Statistics, Status, nig
+from jaxblr.numerics.triangle import unshifted
+from jaxblr.parallel.blocks import join, take
+from jaxblr.tables.blocks import blockwise, float64
+from jaxblr.tables.conjugate import Conjugate, per_set
+from jaxblr.tables.design import Design
+from jaxblr.tables.priors import Named, Prior, is_named
+from jaxblr.tables.problems import InputError
+from jaxblr.tables.programs import program
+
+
+@program
+def _diagonal(mean: Any, variances: Any) -> NIG:
+    return nig(mean, variances, 0.0, 0.0, diagonal_V=True).broadcast_to((1,))
+
+
+@program
+def _zellner(statistics: Statistics, g: Any, flat: Any) -> NIG:
+    """Zellner's prior from the triangle of X. Without its first row, that is of centred slopes."""
+    data = statistics.triangle
+    g = jnp.where(g > 0, g, jnp.maximum(statistics.count, 1))
+    factor = (data.sums.factor / jnp.sqrt(g)[:, None, None]).at[:, 0].multiply(1 - flat)
+    prior = unshifted(factor, jnp.zeros_like(data.sums.target), jnp.zeros_like(g))
+    flat = jnp.full_like(g, flat)
+    return NIG(prior._replace(x_shift=data.x_shift), -flat / 2, flat)
+
+
+def _tuned_ridge(statistics: Statistics, design: Design) -> tuple[NIG, np.ndarray]:
+    if len(design.terms) == design.has_intercept:
+        raise InputError("The ridge prior needs a term besides the intercept.")
+    tune = functools.partial(jaxblr.fit_prior, kind="ridge", flat_intercept=design.has_intercept)
+    return per_set(tune, statistics, lambda sets: (take(statistics, sets),))
+
+
+def _pooled(statistics: Statistics, design: Design) -> tuple[NIG, np.ndarray]:
+    responses = len(design.responses)
+    if statistics.batch_shape[0] < 2 * responses:
+        raise InputError("The pooled prior is learned across groups. Give by, with two or more.")
+    with float64():
+        found = [
+            jaxblr.fit_prior(take(statistics, slice(k, None, responses))) for k in range(responses)
+        ]
+        return join([take(one, None) for one in jax.device_get(found)])
+
+
+def conjugate_posterior(prior: Prior, design: Design, statistics: Statistics) -> Conjugate:
+    """The exact posteriors. Where the search for a prior did not converge, they are flagged."""
+    if not is_named(prior.whole, "ridge", "pooled"):
+        return Conjugate.of(_fixed(prior, design, statistics), statistics)
+    learn = _pooled if prior.whole.name == "pooled" else _tuned_ridge
+    learned, converged = learn(statistics, design)
+    found = Conjugate.of(learned, statistics)
+    failed = (found.status == 0) & ~np.resize(converged, len(found.status))
+    return replace(found, status=np.where(failed, Status.NOT_CONVERGED.value, found.status))
+
+
+def _fixed(prior: Prior, design: Design, statistics: Statistics) -> NIG:
+    if isinstance(prior.whole, NIG):
+        with float64():
+            return jax.device_get(prior.whole.astype(np.float64).broadcast_to((1,)))
+    if is_named(prior.whole, "g"):
+        shared = (*prior.whole.args, 0.0)[0], float(design.has_intercept)
+        return per_set(_zellner, statistics, lambda sets: (take(statistics, sets), *shared))
+    return _by_column(prior.columns)
+
+
+@functools.lru_cache(8)
+def _by_column(columns: tuple[Named, ...]) -> NIG:
+    scale, mean = np.array([(*(part.args or (np.inf,)), 0.0)[:2] for part in columns]).T
+    return blockwise(_diagonal, 1, 1, lambda _: (mean[None], scale[None] ** 2))
