@@ -35,16 +35,16 @@ from jaxblr.selection.averaging.weights import (
 )
 
 # The most free groups that are enumerated unasked, and on request.
-_USUAL, _MOST = 25, 30
+_USUAL, _MOST = 25, 26
 _MODEL_PRIORS = {"uniform": Bernoulli(), "beta-binomial": BetaBinomial()}
 
 
 class _Plan(NamedTuple):
     layout: Layout
-    samples: bool
     num_best: int
     num_kept: int
     num_chains: int
+    """0 to enumerate."""
     num_draws: int
 
 
@@ -60,8 +60,8 @@ def average_models(
     mask: ArrayLike | None = None,
     method: Literal["auto", "enumerate", "sample"] = "auto",
     key: PRNGKeyArray | None = None,
-    num_chains: int = 32,
-    num_draws: int = 250,
+    num_chains: int = 8,
+    num_draws: int = 1000,
     num_best: int = 10,
     num_kept: int = 1024,
 ) -> ModelAverage:
@@ -116,28 +116,33 @@ def average_models(
             raise ValueError(f"{name} must be a whole number of at least {least}, not {count!r}")
     samples = free > (0 if method == "sample" else _USUAL) and method != "enumerate"
     num_best = min(num_best, 2**free, num_chains * num_draws if samples else num_best)
-    plan = _Plan(layout, samples, num_best, num_kept, num_chains, num_draws)
-    return _average(X, y, g, prior, precision, mask, key, plan=plan)
+    # The costly program comes last, and serves any rows, precisions, masks and prior over models.
+    data, status = _centre(X, y, precision, mask)
+    dtype = data.root.dtype
+    g = data.count if g is None else g
+    g = HyperG(jnp.asarray(g.a, dtype)) if isinstance(g, HyperG) else jnp.asarray(g, dtype)
+    log_prior = log_size_prior(prior, free, dtype)
+    if not samples:
+        key, num_chains, num_draws = None, 0, 0
+    plan = _Plan(layout, num_best, num_kept, num_chains, num_draws)
+    return _average(key, data, status, g, log_prior, plan=plan)
+
+
+@compiled()
+def _centre(X: Any, y: Any, precision: Any, mask: Any) -> tuple[Centred, Array]:
+    return centre_rows(check_rows(X, y, precision, mask))
 
 
 @compiled("plan")
 def _average(
-    X: Any, y: Any, g: Any, model_prior: Any, precision: Any, mask: Any, key: Any, plan: _Plan
+    key: PRNGKeyArray | None, data: Centred, status: Array, g: Any, log_prior: Array, plan: _Plan
 ) -> ModelAverage:
-    rows = check_rows(X, y, precision, mask)
-    data, status = centre_rows(rows)
-
-    def as_array(value: Any) -> Array:
-        return jnp.asarray(value, rows.X.dtype)
-
-    g = HyperG(as_array(g.a)) if isinstance(g, HyperG) else as_array(data.count if g is None else g)
-    priors = g, type(model_prior)(*map(as_array, model_prior))
-    shapes = {f"model_prior.{name}": x.shape for name, x in priors[1]._asdict().items()}
-    batch = batch_shape(data=status.shape, g=jax.tree.leaves(g)[0].shape, **shapes)
+    shapes = {"g": jax.tree.leaves(g)[0].shape, "model_prior": log_prior.shape[:-1]}
+    batch = batch_shape(data=status.shape, **shapes)
     rank, count = len(batch), math.prod(batch)
     parts = (
         jax.tree.map(lambda x: with_rank(x, x.ndim + rank - status.ndim), (data, status)),
-        jax.tree.map(lambda x: with_rank(x, rank), priors),
+        (jax.tree.map(lambda x: with_rank(x, rank), g), with_rank(log_prior, rank + 1)),
     )
     key = jax.random.key(0) if key is None else key
 
@@ -155,20 +160,17 @@ def _average(
         return jax.vmap(one)(sets.indices, *jax.tree.map(read, parts))
 
     p = len(plan.layout.owner)
-    size = (
-        plan.num_chains * p * p if plan.samples else (2 * p + 1) * max(2 ** depth(plan.layout), p)
-    )
+    size = plan.num_chains * p * p or (2 * p + 1) * max(2 ** depth(plan.layout), p)
     found = map_windows(chunk, count, chunk_elements() // size)
     return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), found)
 
 
 def _average_one(
-    key: PRNGKeyArray, data: Centred, status: Array, g: Any, model_prior: Any, plan: _Plan
+    key: PRNGKeyArray, data: Centred, status: Array, g: Any, log_prior: Array, plan: _Plan
 ) -> ModelAverage:
     free = len(plan.layout.groups)
-    log_prior = log_size_prior(model_prior, free)
     sizes = plan.layout, plan.num_best, plan.num_kept
-    if plan.samples:
+    if plan.num_chains:
         scorer = make_scorer(data, g, log_prior, plan.num_chains * plan.num_draws * STEPS * free)
         found = sample_models(key, data, scorer, *sizes, plan.num_chains, plan.num_draws)
     else:

@@ -59,7 +59,7 @@ def enumerate_models(
     moments = Moments(average(inclusion), mean, between, *map(average, parts[3:]))
 
     log_weights, count = log_weights.ravel(), len(layout.groups)
-    best = _largest(lax.stop_gradient(log_weights), min(num_best, len(log_weights)))
+    best = largest(lax.stop_gradient(log_weights), min(num_best, len(log_weights)))
     if len(log_weights) <= num_kept:
         kept, kept_weight = jnp.arange(2**count, dtype=jnp.int32), normalise(log_weights)[0]
     else:
@@ -75,12 +75,12 @@ def _in_rows(values: Array, fill: float, length: int) -> Array:
     return padded.reshape(-1, length)
 
 
-def _largest(values: Float[Array, " n"], count: int) -> Int[Array, " count"]:
+def largest(values: Float[Array, " n"], count: int) -> Int[Array, " count"]:
     """The places of the largest values, in order. They lie in the rows with the largest maxima."""
     if len(values) <= 64 * count:
         return lax.top_k(values, count)[1]
     rows = _in_rows(values, -jnp.inf, 32)
-    chosen = _largest(rows.max(1), count)
+    chosen = largest(rows.max(1), count)
     at = lax.top_k(rows[chosen].ravel(), count)[1]
     return chosen[at // 32] * 32 + at % 32
 

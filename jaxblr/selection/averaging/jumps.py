@@ -33,16 +33,17 @@ class _Draw(NamedTuple):
 
     weight: Float[Array, ""]
     inclusion: Float[Array, " groups"]
-    first: Float[Array, " p+1"]
-    second: Float[Array, " p+1"]
+    mean: Float[Array, " p+1"]
+    """Not a sum, but the weighted mean of the coefficients. `between` is their squares about it."""
+    between: Float[Array, " p+1"]
     within: Float[Array, " p+1"]
     noise: Float[Array, ""]
     model: Float[Array, " groups"]
     log_weight: Float[Array, ""]
 
 
-def _step(walk: Walk, fit: Fit, origin: Array, draw: _Draw, uniforms: Array) -> tuple[Fit, _Draw]:
-    """One move of one chain. Coefficients are summed as distances from `origin`."""
+def _step(walk: Walk, fit: Fit, draw: _Draw, uniforms: Array) -> tuple[Fit, _Draw]:
+    """One move of one chain."""
     own, shrinkage, others = walk.weigh(fit)
     top = jnp.maximum(own, others.max())
     here, there = jnp.exp(own - top), jnp.exp(others - top)
@@ -51,19 +52,20 @@ def _step(walk: Walk, fit: Fit, origin: Array, draw: _Draw, uniforms: Array) -> 
     rates = jnp.where(others == -jnp.inf, 0, inside + restless * (here + there))
     weight = here / (rates.sum() + restless * here)
     fitted, variance = walk.coefficients(fit)
-    gaps = shrinkage.mean * fitted - origin
-    terms = (
-        jnp.ones_like(weight),
-        inside / nonzero(here + there),
-        gaps,
-        gaps**2 + shrinkage.variance * fitted**2,
-        shrinkage.spread * variance,
-        shrinkage.noise,
+    whole = draw.weight + weight
+    # Welford's update. A draw may start from a model of no weight, far from the mean.
+    gap, share = shrinkage.mean * fitted - draw.mean, weight / nonzero(whole)
+    picked = uniforms[0] * whole <= weight
+    draw = _Draw(
+        whole,
+        draw.inclusion + weight * inside / nonzero(here + there),
+        draw.mean + share * gap,
+        draw.between + draw.weight * share * gap**2 + weight * shrinkage.variance * fitted**2,
+        draw.within + weight * shrinkage.spread * variance,
+        draw.noise + weight * shrinkage.noise,
+        jnp.where(picked, fit.model.astype(own.dtype), draw.model),
+        jnp.where(picked, own, draw.log_weight),
     )
-    sums = [old + weight * term for old, term in zip(draw[:6], terms, strict=True)]
-    picked = uniforms[0] * sums[0] <= weight
-    model = jnp.where(picked, fit.model.astype(own.dtype), draw.model)
-    draw = _Draw._make((*sums, model, jnp.where(picked, own, draw.log_weight)))
     # The last choice is to stay, without which the parity of the size would alternate.
     rates = jnp.append(rates, restless * here)
     running = jnp.cumsum(rates)
@@ -86,15 +88,9 @@ def sample_models(
         return _Draw._make(x[0] if k in (0, 5, 7) else x for k, x in enumerate(parts))
 
     def run(uniforms: Array, fit: Fit) -> tuple[Fit, Array]:
-        """One draw of one chain, with its sums of coefficients turned into moments."""
-        origin = walk.coefficients(fit)[0] * walk.weigh(fit)[1].mean
-
-        def one(carry: tuple[Fit, _Draw], uniforms: Array) -> tuple[tuple[Fit, _Draw], None]:
-            return _step(walk, carry[0], origin, carry[1], uniforms), None
-
-        (fit, draw), _ = lax.scan(one, (fit, unpack(jnp.zeros(sum(lengths), dtype))), uniforms)
-        first = draw.first / nonzero(draw.weight)
-        draw = draw._replace(first=origin + first, second=draw.second - draw.first * first)
+        """One draw of one chain."""
+        start = fit, unpack(jnp.zeros(sum(lengths), dtype))
+        (fit, draw), _ = lax.scan(lambda carry, u: (_step(walk, *carry, u), None), start, uniforms)
         return fit, jnp.concatenate([jnp.atleast_1d(part) for part in draw])
 
     kernel = stepwise(
@@ -130,10 +126,10 @@ def _summarise(draws: _Draw, num_best: int, num_kept: int) -> Survey:
         return sums.sum((-2, -1)) / whole
 
     inclusion = average(draws.inclusion)
-    origin = draws.first.reshape(len(draws.first), -1)[:, jnp.argmax(weight)]
-    mean = origin + average(weight[None] * (draws.first - origin[:, None, None]))
-    between = average(draws.second + weight[None] * (draws.first - mean[:, None, None]) ** 2)
-    rest = jnp.maximum(between, 0), average(draws.within), average(draws.noise)
+    origin = draws.mean.reshape(len(draws.mean), -1)[:, jnp.argmax(weight)]
+    mean = origin + average(weight[None] * (draws.mean - origin[:, None, None]))
+    between = average(draws.between + weight[None] * (draws.mean - mean[:, None, None]) ** 2)
+    rest = between, average(draws.within), average(draws.noise)
 
     # To first order, a ratio of sums errs as the mean of these does.
     errors = (draws.inclusion - inclusion[:, None, None] * weight[None]) / weight.mean()

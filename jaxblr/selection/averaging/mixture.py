@@ -113,7 +113,7 @@ class Models(NamedTuple):
 def fit_models(
     data: Centred, packed: UInt8[Array, "kept bytes"], weight: Array, g: Array, hyper_a: Array
 ) -> Models:
-    """Fit the kept models of one data set, under a fixed g or, if that is NaN, the hyper-g prior."""
+    """Fit the kept models of one data set, under the hyper-g prior if g is NaN."""
     q, p = data.root.shape[0], data.root.shape[1] - 1
     k = min(q, p)
     models = (jnp.unpackbits(packed, -1, p) > 0) & (weight > 0)[:, None]

@@ -10,14 +10,20 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxblr.numerics.floats import nonzero
+from jaxblr.numerics.floats import einsum, nonzero
 from jaxblr.selection.averaging.subsets import Centred, Layout, is_deficient
 from jaxblr.selection.averaging.weights import Scorer, Shrinkage
 
 # Rounding builds up between fresh fits, so a pivot under this many ε of its column counts as zero.
 _NOISE = 400
+
+
+def _products(vector: Float[Array, " q"], vectors: Float[Array, "q c"]) -> Float[Array, " c"]:
+    # On a CPU, a sum is several times slower if XLA fuses it with what comes before or after.
+    return barrier(einsum("q,qc->c", barrier(vector), vectors))
 
 
 class Fit(NamedTuple):
@@ -50,15 +56,16 @@ class Walk(NamedTuple):
         vectors, cross = fit.vectors, fit.cross
         v, leaving, here = vectors[:, j], inside[j], jnp.arange(len(inside), dtype=j.dtype) == j
         inverse = jnp.where(on, 1 / nonzero((v**2).sum()), 0)
-        products = (v[:, None] * vectors).sum(0)
+        products = _products(v, vectors)
         row = jnp.where(inside == leaving, jnp.where(leaving, -products, products), cross[j])
         sign = jnp.where(leaving, -inverse, inverse)
         here &= on
         # Column j is replaced, not corrected: the difference would cancel.
         step = jnp.where(here, -inverse, row * sign)
-        vectors = jnp.where(here[None], 0, vectors) - v[:, None] * step[None]
         row = jnp.where(here, jnp.where(leaving, 1, -jnp.ones_like(sign)), row)
-        cross = jnp.where(here[None] | here[:, None], 0, cross) - row[:, None] * (row * sign)[None]
+        kept, v, step, row, scaled = barrier(((~here).astype(v.dtype), v, step, row, row * sign))
+        vectors = vectors * kept[None] - v[:, None] * step[None]
+        cross = cross * kept[None] * kept[:, None] - row[:, None] * scaled[None]
         return Fit(fit.model, vectors, cross)
 
     def flip(self, fit: Fit, group: Int[Array, ""]) -> Fit:
@@ -164,12 +171,16 @@ class Walk(NamedTuple):
             carry = block - v[:, None] * along[None], fitted - own[None] * along, left
             return carry, (own**2 * inverse, self._is_zero(square, at[1]))
 
-        size, count = members.shape
-        whole = size == 1 and count == vectors.shape[1] - 2
-        block = vectors[:, None, :count] if whole else vectors[:, members]
-        start = block, fitted[members], jnp.broadcast_to(residual[:, None], block[:, 0].shape)
+        size = len(members)
         if size == 1:
-            (*_, left), (dropped, zero) = one(start, (0, members[0]))  # type: ignore[arg-type]
-            return dropped, (left**2).sum(0), zero
+            # Working on every position costs less than picking some out first.
+            square = (vectors**2).sum(0)
+            inverse = 1 / nonzero(square)
+            along = barrier(_products(residual, vectors) * inverse)
+            left = barrier(barrier((residual[:, None] - vectors * along[None]) ** 2).sum(0))
+            dropped, left, square = (x[members[0]] for x in (fitted**2 * inverse, left, square))
+            return dropped, left, self._is_zero(square, members[0])
+        block = vectors[:, members]
+        start = block, fitted[members], jnp.broadcast_to(residual[:, None], block[:, 0].shape)
         (*_, left), (dropped, zero) = lax.scan(one, start, (jnp.arange(size), members))
         return dropped.sum(0), (left**2).sum(0), zero.any(0)

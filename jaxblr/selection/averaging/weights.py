@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxblr.exact.inputs import batch_shape, compiled
 from jaxblr.numerics.batching import aligned, with_rank
 from jaxblr.selection.averaging.subsets import Centred
 
@@ -31,17 +32,22 @@ class BetaBinomial(NamedTuple):
     b: ArrayLike = 1.0
 
 
-def log_size_prior(prior: Bernoulli | BetaBinomial, groups: int) -> Float[Array, " groups+1"]:
+@compiled("groups", "dtype")
+def log_size_prior(
+    prior: Bernoulli | BetaBinomial, groups: int, dtype: np.dtype
+) -> Float[Array, "*batch groups+1"]:
     """The log prior of one model with each number of free groups in. NaN if it is not valid."""
-    given = [jnp.asarray(part) for part in prior]
-    k = jnp.arange(groups, dtype=given[0].dtype)
-    if isinstance(prior, Bernoulli):
-        ins, outs, alls = given[0] + 0 * k, 1 - given[0] + 0 * k, jnp.ones_like(k)
-    else:
-        ins, outs, alls = given[0] + k, given[1] + k, given[0] + given[1] + k
-    of_ins, of_outs = (jnp.pad(jnp.cumsum(jnp.log(x)), (1, 0)) for x in (ins, outs))
-    value = of_ins + of_outs[::-1] - jnp.log(alls).sum()
-    return jnp.where(jnp.isfinite(value).all(), value, jnp.nan)
+    given = {name: jnp.asarray(part, dtype) for name, part in prior._asdict().items()}
+    batch_shape(**{f"model_prior.{name}": part.shape for name, part in given.items()})
+    k, a, *rest = aligned(jnp.arange(groups, dtype=dtype), *(x[..., None] for x in given.values()))
+    factors = (
+        (a + k, rest[0] + k, a + rest[0] + k) if rest else (a + 0 * k, 1 - a + 0 * k, 1 + 0 * k)
+    )
+    ins, outs, alls = (
+        jnp.pad(jnp.cumsum(jnp.log(x), -1), [(0, 0)] * (x.ndim - 1) + [(1, 0)]) for x in factors
+    )
+    value = ins + outs[..., ::-1] - alls[..., -1:]
+    return jnp.where(jnp.isfinite(value).all(-1, keepdims=True), value, jnp.nan)
 
 
 class Shrinkage(NamedTuple):
