@@ -51,7 +51,8 @@ def _size(fit: "Fit") -> int:
 
 
 def has_loo(fit: "Fit") -> bool:
-    return isinstance(fit.posterior, Conjugate) and _size(fit) <= MAX_NUMBERS
+    """Whether leave-one-out is exact, and its rows take little enough memory to load unasked."""
+    return isinstance(fit.posterior, Conjugate) and _size(fit) <= MAX_NUMBERS // 10
 
 
 def _fitted_rows(fit: "Fit", data: Any) -> Rows:

@@ -190,8 +190,9 @@ def _inclusion(fit: "Fit", sets: list[int], terms: Any) -> Any:
     found, title = found[:, order], "posterior probability of inclusion"
     if len(sets) == 1:
         figure, (panel,) = _panels(1, height=0.3 * len(order))
+        clear = {"facecolor": "white", "linewidth": 0, "pad": 1}
         bars = panel.barh(range(len(order)), found[0], 0.7, color=_BLUE)
-        panel.bar_label(bars, fmt="%.2f", padding=3, fontsize="small")
+        panel.bar_label(bars, fmt="%.2f", padding=3, fontsize="small", bbox=clear)
         panel.axvline(choosing.prior_share(fit), color=_ORANGE, linestyle="--", label="prior")
         panel.set(xlim=(0, 1.1), xlabel=title, ylim=(len(order) - 0.4, -0.6))
         panel.set_yticks(range(len(order)), labels)
@@ -214,7 +215,7 @@ def _inclusion(fit: "Fit", sets: list[int], terms: Any) -> Any:
     panel.set_yticks(range(len(sets)), [_text(names[own], 32) + next(flags) for own in sets])
     for row, column in np.argwhere(~np.isnan(found)):
         share, place = found[row, column], {"ha": "center", "va": "center", "fontsize": "small"}
-        panel.text(column, row, f"{share:.2f}", color="white" if share > 0.6 else _GREY, **place)
+        panel.text(column, row, f"{share:.2f}", color="white" if share > 0.6 else "black", **place)
     return figure
 
 
