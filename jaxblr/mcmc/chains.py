@@ -63,9 +63,8 @@ def stepwise(
 
         def lap(number: Array, carry: tuple) -> tuple:
             slots = (number * draws + jnp.arange(draws, dtype=jnp.int32)) // laps
-            return lax.scan(
-                one, carry, (slots, randomness(jax.random.fold_in(key, number), draws))
-            )[0]
+            noise = randomness(jax.random.fold_in(key, number), draws)
+            return lax.scan(one, carry, (slots, noise))[0]
 
         def shapes() -> tuple[Array, Any]:
             return observe(state), step(jax.tree.map(lambda x: x[0], randomness(key, 1)), state)[1]

@@ -44,15 +44,17 @@ def student_t_errors(df: Any) -> StudentTErrors:
     return StudentTErrors(positive(df, "df"))
 
 
-def positive(value: Any, name: str) -> Any:
+def positive(value: Any, name: str, or_zero: bool = False, or_prior: bool = True) -> Any:
     """A known positive quantity. Arrays of JAX are checked on the device, and give a status."""
     if isinstance(value, jax.Array):
         return value
     array = np.asarray(value)
     if array.dtype.kind not in "iuf":
-        raise TypeError(f"{name} must be a number, a NumPyro distribution or a log density")
-    if not (np.isfinite(array) & (array > 0)).all():
-        raise ValueError(f"{name} must be positive and finite, not {value}")
+        others = ", a NumPyro distribution or a log density" if or_prior else ""
+        raise TypeError(f"{name} must be a number{others}, not {value!r}")
+    if not (np.isfinite(array) & (array >= 0 if or_zero else array > 0)).all():
+        sign = "non-negative" if or_zero else "positive"
+        raise ValueError(f"{name} must be {sign} and finite, not {value}")
     return array if array.ndim else float(array)
 
 

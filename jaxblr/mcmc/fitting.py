@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxblr.exact.status import Status
-from jaxblr.mcmc.frame import Frame
+from jaxblr.mcmc.frame import Frame, product
 from jaxblr.mcmc.lines import Lines
 from jaxblr.mcmc.problem import first_failure, guess
 from jaxblr.mcmc.scouts import Report, scout
@@ -50,10 +50,6 @@ def _probes(d: int) -> np.ndarray:
     """Normal-looking points with a mean of exactly zero and a covariance of exactly I."""
     half = np.linalg.qr(np.random.default_rng(0).standard_normal((2 * d + 8, d)))[0].T
     return np.sqrt(2 * d + 8) * np.concatenate([half, -half], 1)
-
-
-def _product(a: Array, b: Array) -> Array:
-    return einsum("ij,jk->ik", a, b)
 
 
 def _smoothed_derivatives(target: LogDensity, frame: Frame) -> tuple[Array, ...]:
@@ -98,12 +94,12 @@ def _newton(target: LogDensity, frame: Frame, power: Array) -> tuple[Frame, Arra
     change, back = axes / root[None], axes.T * root[:, None]
     drift, shares = drift - matvec(share, step), frame.share
     if frame.has_sigma:
-        shares, turn = jnp.linalg.eigh(_product(change.T, _product(share, change)))
-        change, back = _product(change, turn), _product(turn.T, back)
+        shares, turn = jnp.linalg.eigh(product(change.T, product(share, change)))
+        change, back = product(change, turn), product(turn.T, back)
     frame = frame._replace(
         origin=frame.origin + offsets[:, chosen],
-        basis=_product(frame.basis, change),
-        inverse=_product(back, frame.inverse),
+        basis=product(frame.basis, change),
+        inverse=product(back, frame.inverse),
         share=jnp.clip(shares, 0, 1),
         drift=matvec(change.T, drift),
     )

@@ -14,6 +14,11 @@ from jaxtyping import Array, Float
 from jaxblr.numerics.floats import einsum
 
 
+def product(matrix: Float[Array, "i j"], columns: Float[Array, "j m"]) -> Float[Array, "i m"]:
+    """`matrix @ columns`, at full precision."""
+    return einsum("ij,jm->im", matrix, columns)
+
+
 class Frame(NamedTuple):
     """Offsets from `origin`, as a function of normals. The last of each is log σ, if it is unknown.
 
@@ -47,7 +52,7 @@ class Frame(NamedTuple):
 
     def assemble(self, along: Float[Array, "d m"], to_log_sigma: Float[Array, " m"]) -> Array:
         """Offsets, from coordinates along the basis and offsets of log σ."""
-        offsets = einsum("ij,jm->im", self.basis, along)
+        offsets = product(self.basis, along)
         return jnp.concatenate([offsets, to_log_sigma[None]]) if self.has_sigma else offsets
 
     def forward(self, z: Float[Array, "size m"]) -> tuple[Float[Array, "size m"], Array]:
@@ -63,7 +68,7 @@ class Frame(NamedTuple):
 
     def backward(self, offsets: Float[Array, "size m"]) -> Float[Array, "size m"]:
         """The normals that give these offsets."""
-        along = einsum("ij,jm->im", self.inverse, offsets[: len(self.share)])
+        along = product(self.inverse, offsets[: len(self.share)])
         if not self.has_sigma:
             return along
         mean, precision = self.conditional(offsets[-1])

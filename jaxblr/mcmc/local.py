@@ -14,6 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxblr.mcmc.chains import Advance, stepwise
+from jaxblr.mcmc.frame import product
 from jaxblr.mcmc.lines import Jump
 from jaxblr.mcmc.metropolis import MetropolisState, decide, metropolis_init, normals_and_slack
 from jaxblr.numerics.batching import aligned, select
@@ -46,10 +47,6 @@ class Rates(NamedTuple):
     divergence: Float[Array, " chains"]
 
 
-def _times(matrix: Array, columns: Array) -> Array:
-    return einsum("ij,jm->im", matrix, columns)
-
-
 class Kernel(NamedTuple):
     """A local move on a log density of columns, after a `jump` if there is one."""
 
@@ -77,7 +74,7 @@ class Kernel(NamedTuple):
         if self.hamiltonian:
             new, kinetic = self._leap(normals, old, tuning)
         else:
-            new = self.at(old.position + tuning.step * _times(tuning.factor, normals[1:]))
+            new = self.at(old.position + tuning.step * product(tuning.factor, normals[1:]))
             kinetic = jnp.zeros_like(slack)
         info = decide(old.logdensity, new.logdensity, slack, kinetic)
         error = old.logdensity - new.logdensity - kinetic
@@ -92,10 +89,10 @@ class Kernel(NamedTuple):
         def kick(momentum: Array, walkers: Walkers, time: Array) -> Array:
             assert walkers.gradient is not None
             force = jnp.where(jnp.isfinite(walkers.gradient), walkers.gradient, 0)
-            return momentum + time * _times(tuning.factor.T, force)
+            return momentum + time * product(tuning.factor.T, force)
 
         def leap(_: Array, carry: tuple[Walkers, Array]) -> tuple[Walkers, Array]:
-            walkers = self.at(carry[0].position + step * _times(tuning.factor, carry[1]))
+            walkers = self.at(carry[0].position + step * product(tuning.factor, carry[1]))
             return walkers, kick(carry[1], walkers, step)
 
         leaps = jnp.clip(jnp.ceil(tuning.duration / tuning.step), 1, _MAX_LEAPS).astype(jnp.int32)
@@ -114,7 +111,7 @@ class Adapting(NamedTuple):
 
 
 def local_moves(kernel: Kernel, warmup: int, thin: ArrayLike) -> Advance:
-    """Advance a `Adapting`, keeping positions. The blocks within the first `warmup` draws tune it.
+    """Advance an `Adapting`, keeping positions. The blocks within the first `warmup` draws tune it.
 
     The step adapts throughout them, and the covariance after each but the last. Both learn only
     from states that were accepted and from the rate at which that happened.
@@ -181,13 +178,13 @@ def _refit(tuning: Tuning, positions: Array, gradients: Array | None = None) -> 
     whitened = solve_rows(tuning.factor.T, centred(positions).T, transpose=True).T
     root = jnp.linalg.cholesky(_covariance(whitened, worth) + 1e-3 * tuning.step**2 * identity)
     if gradients is None:
-        return tuning._replace(factor=_times(tuning.factor, root))
-    forces = _covariance(_times(tuning.factor.T, centred(gradients)), worth)
+        return tuning._replace(factor=product(tuning.factor, root))
+    forces = _covariance(product(tuning.factor.T, centred(gradients)), worth)
     # By the Cramér-Rao bound these are at least 1, but for noise and for walls that exert no force.
-    stiffness, axes = jnp.linalg.eigh(_times(root.T, _times(forces, root)))
+    stiffness, axes = jnp.linalg.eigh(product(root.T, product(forces, root)))
     shrink = jnp.maximum(stiffness, 0.5) ** -0.25
-    root = _times(root, axes * shrink[None])
-    factor = _times(tuning.factor, jnp.linalg.cholesky(_times(root, root.T)))
+    root = product(root, axes * shrink[None])
+    factor = product(tuning.factor, jnp.linalg.cholesky(product(root, root.T)))
     return Tuning(
         factor, tuning.step, 1.9 * jnp.clip(jnp.sqrt(jnp.mean(shrink[-2:] ** -2)) / 1.2, 1, 4)
     )
@@ -217,8 +214,6 @@ def adapt_random_walk(
     advance = local_moves(kernel, 12 * draws, thin)
     start = Adapting(kernel.at(flat[:, None]), kernel.first_tuning(thin, flat.dtype), jnp.int32(0))
     keys = jax.random.split(key, 12)
-    walkers, tuning, _ = lax.scan(lambda at, key: (advance(key, at, draws)[0], None), start, keys)[
-        0
-    ]
-    state = metropolis_init(unravel(walkers.position[:, 0]), logdensity_fn)
-    return state, tuning.step * tuning.factor
+    end, _ = lax.scan(lambda at, key: (advance(key, at, draws)[0], None), start, keys)
+    state = metropolis_init(unravel(end.walkers.position[:, 0]), logdensity_fn)
+    return state, end.tuning.step * end.tuning.factor

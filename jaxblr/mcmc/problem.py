@@ -25,7 +25,7 @@ from jaxblr.mcmc.separate import Separate
 from jaxblr.mcmc.support import Allows, explore
 from jaxblr.mcmc.target import LogDensity, over_batch
 from jaxblr.mcmc.walls import Walls, log_bounds, walls
-from jaxblr.numerics.batching import Shape
+from jaxblr.numerics.batching import Shape, aligned
 from jaxblr.numerics.floats import diagonal, matvec, nonzero
 from jaxblr.numerics.rows import Rows
 from jaxblr.numerics.solve import inverse_columns
@@ -90,7 +90,7 @@ def first_failure(*failures: tuple[Array, Any]) -> Int[Array, "..."]:
     """The code that goes with the first condition that holds, or 0."""
     code = jnp.zeros((), jnp.int32)
     for failed, status in reversed(failures):
-        code = jnp.where(failed, jnp.int32(status), code)
+        code = jnp.where(*aligned(jnp.asarray(failed), jnp.int32(status), code))
     return code
 
 

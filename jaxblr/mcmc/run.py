@@ -1,7 +1,9 @@
 """Run a sampler on a batch of data sets, and thin each as far as it needs."""
 
+import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import jax
@@ -32,6 +34,8 @@ Method = Literal["auto", "independence", "hmc", "random_walk"]
 
 # A run that works on this many numbers takes seconds, and is compiled to report its progress.
 _LONG = 2**26
+# With at most this many numbers in the data and steps in the chains, a run takes milliseconds.
+_SHORT = 2**13
 
 
 def run_mcmc(
@@ -92,10 +96,14 @@ def run_mcmc(
         bool(return_row_precision),
         state is not None,
     )
-    shown = False if isinstance(_probe(key), jax.core.Tracer) else progress
-    data = X, y, precision, mask
+    staged = isinstance(_probe(key), jax.core.Tracer)
+    shown, data = False if staged else progress, (X, y, precision, mask)
+    steps = settings.num_chains * settings.num_draws * (settings.thin or 1)
+    short = not staged and max(np.size(X), np.size(y), steps) <= _SHORT
+    short &= jax.default_backend() == "cpu"
     with reporting("sampling", 1, bool(shown)):
-        sampler, draws, extra = _first_pass(key, prior, *data, state, settings, shown)
+        first = _program(_first_pass, short)
+        sampler, draws, extra = first(key, prior, *data, state, settings, shown)
         traced = isinstance(extra, jax.core.Tracer)
         if not traced:
             jax.block_until_ready(extra)
@@ -105,7 +113,8 @@ def run_mcmc(
     rows = (None,) * 4 if getattr(prior, "row_precision", None) is None else data
 
     def again(carry: tuple) -> tuple:
-        return _next_pass(key, sampler, *carry, settings, False if traced else shown, *rows)
+        later = _program(_next_pass, short and not traced)
+        return later(key, sampler, *carry, settings, False if traced else shown, *rows)
 
     carry = draws, extra, np.int32(0)
     if traced:
@@ -116,6 +125,16 @@ def run_mcmc(
         with reporting(label, -(-needed // _group(sampler, draws, settings)), bool(shown)):
             carry, label = jax.block_until_ready(again(carry)), "thinning further"
     return carry[0]
+
+
+@functools.cache
+def _program(function: Callable[..., Any], short: bool) -> Callable[..., Any]:
+    """A pass, compiled. On a CPU, LLVM's higher levels cost a short run seconds and gain nothing.
+
+    JAX takes such options only for an outermost `jit`.
+    """
+    options = {"xla_backend_optimization_level": 1} if short else None
+    return compiled("settings", "shown", compiler_options=options)(function)
 
 
 @jax.jit
@@ -152,7 +171,6 @@ def _each(function: Any, numbers: Array, states: Any) -> Any:
     return _rebatch(function(*_rebatch(arguments, (1,), ())), (), (1,))
 
 
-@compiled("settings", "shown")
 def _first_pass(
     key: PRNGKeyArray,
     prior: Prior | HierarchicalPrior,
@@ -199,7 +217,6 @@ def _group(sampler: Sampler, draws: Draws, settings: Settings) -> int:
     return even_size(draws.status.size, min(1024, chunk_elements() // numbers))
 
 
-@compiled("settings", "shown")
 def _next_pass(
     key: PRNGKeyArray,
     sampler: Sampler,

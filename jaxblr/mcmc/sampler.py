@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, PRNGKeyArray
@@ -19,10 +20,10 @@ from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.independence import dispersion, independence
 from jaxblr.mcmc.interface import Pace, Sampler, Settings, least_ess, report, resume
 from jaxblr.mcmc.lines import Jump
-from jaxblr.mcmc.local import Adapting, Kernel, Rates, local_moves
+from jaxblr.mcmc.local import Adapting, Kernel, Rates, Walkers, local_moves
 from jaxblr.mcmc.problem import Problem, first_failure
 from jaxblr.mcmc.target import LogDensity
-from jaxblr.numerics.batching import Shape, chunk_elements, even_size
+from jaxblr.numerics.batching import Shape, chunk_elements, even_size, with_rank
 from jaxblr.numerics.rows import Rows
 
 _MAX_DIVERGENCE = 0.02
@@ -70,12 +71,12 @@ class Metropolis(Sampler):
     def sample(
         self, key: PRNGKeyArray, number: Array, attempt: Array, state: Any, settings: Settings
     ) -> Draws:
-        keys = jax.random.split(jax.random.fold_in(key, 2 * number + 1), self.pace.attempts + 1)
-        target = self.problem.target(number)
-        return _sample_locally((keys[0], keys[attempt + 1]), target, state, settings)
+        key = jax.random.fold_in(key, 2 * number + 1)
+        keys = jax.random.fold_in(key, 0), jax.random.fold_in(key, attempt + 1)
+        return _sample_locally(keys, self.problem.target(number), state, settings)
 
 
-def step_cost(target: LogDensity) -> int:
+def _step_cost(target: LogDensity) -> int:
     """How many numbers one evaluation of the density works on."""
     return target.size + (0 if target.robust is None else target.robust.y.shape[-1])
 
@@ -118,7 +119,7 @@ def _sample_independently(
     exact = target.robust is None and target.prior.beta.is_normal
     unsure = int(state.frame.has_sigma) if exact else target.size
     advance = independence(lambda z: _evaluate(target, state.frame, z), thin, unsure)
-    schedule = settings.schedule(settings.warmup(23), thin * step_cost(target))
+    schedule = settings.schedule(settings.warmup(23), thin * _step_cost(target))
     normals, record = run_chains(key, advance, state.normals, schedule)
     record = record._replace(rates=Rates(record.rates, jnp.zeros_like(record.rates)))
     draws = _report(target, state._replace(normals=normals), record, settings)
@@ -162,23 +163,23 @@ def _sample_locally(
         quantities = _evaluate(target, frame, z.reshape(len(z), -1))[1]
         return at, quantities.reshape(-1, *z.shape[1:]), rates
 
-    at = Adapting(kernel.at(_disperse(keys[0], kernel, state.normals)), state.tuning, jnp.int32(0))
+    at = Adapting(_disperse(keys[0], kernel, state.normals), state.tuning, jnp.int32(0))
     schedule = settings.schedule(warmup, 4 * target.size, tunes=True)
     at, record = run_chains(keys[1], advance, at, schedule)
     state = state._replace(tuning=at.tuning, normals=at.walkers.position)
     return _report(target, state, record, settings)
 
 
-def _disperse(key: PRNGKeyArray, kernel: Kernel, normals: Array) -> Array:
+def _disperse(key: PRNGKeyArray, kernel: Kernel, normals: Array) -> Walkers:
     """Fill in the starts that are NaN, drawing them in as far as the support needs."""
-    size, chains = normals.shape
-    z = dispersion(size) * jax.random.normal(key, (size, 8, chains), normals.dtype)
-    z *= jnp.array([1, 1, 1, 0.5, 0.5, 0.25, 0.1, 0], z.dtype)[None, :, None]
-    values = kernel.density(z.reshape(size, -1)).reshape(8, chains)
+    size, reach = len(normals), np.array([1, 1, 1, 0.5, 0.5, 0.25, 0.1, 0], normals.dtype)
+    z = jax.random.normal(key, (len(reach), *normals.shape), normals.dtype)
+    z *= dispersion(size) * reach[:, None, None]
+    # One at a time they have the shape of a step, whose compiled parts they share.
+    tries = lax.map(kernel.at, jnp.where(jnp.isnan(normals)[None], z, normals[None]))
     # Far up a steep wall no step can be integrated, and the chain would never leave.
-    usable = values >= values[-1:] - 20 - 4 * size
-    chosen = jnp.take_along_axis(z, jnp.argmax(usable, 0)[None, None], 1)[:, 0]
-    return jnp.where(jnp.isnan(normals), chosen, normals)
+    chosen = jnp.argmax(tries.logdensity >= tries.logdensity[-1:] - 20 - 4 * size, 0)
+    return jax.tree.map(lambda x: jnp.take_along_axis(x, with_rank(chosen, x.ndim), 0)[0], tries)
 
 
 def _report(target: LogDensity, state: ChainState, record: Record, settings: Settings) -> Draws:
@@ -211,7 +212,7 @@ def _row_precision(target: LogDensity, values: Array) -> Array:
     assert robust is not None
     columns = values.reshape(len(values), -1)
     total = columns.shape[1]
-    size = even_size(total, chunk_elements() // step_cost(target))
+    size = even_size(total, chunk_elements() // _step_cost(target))
 
     def add(number: Array, sums: Array) -> Array:
         some = lax.dynamic_slice_in_dim(columns, number * size, size, 1)

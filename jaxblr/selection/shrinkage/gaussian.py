@@ -96,9 +96,9 @@ def row_factor(
     matrix: Float[Array, "n p"], theta: Float[Array, "chains p"], by: Float[Array, "k chains"]
 ) -> Float[Array, "k chains n n"]:
     """The upper triangles of I + X (`by` Θ)² Xᵀ, from one product of O(n²p) for each chain."""
-    scaled = matrix.T[:, None] * (theta**2).T[..., None]
-    products = lax.optimization_barrier(einsum("ip,pcj->icj", matrix, scaled))
-    gram = (by**2)[..., None, None] * products.transpose(1, 0, 2)[None]
+    scaled = lax.optimization_barrier(matrix[None] * (theta**2)[:, None])
+    products = lax.optimization_barrier(einsum("cip,jp->cij", scaled, matrix))
+    gram = (by**2)[..., None, None] * products[None]
 
     def root(matrix: Array, theta: Array, by: Array) -> Array:
         return stack_rows(matrix.mT * (by[..., None] * theta)[..., None], _identity(matrix.mT))

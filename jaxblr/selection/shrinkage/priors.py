@@ -5,13 +5,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import register_dataclass
 from jaxtyping import ArrayLike
 
 from jaxblr.exact.inputs import batch_shape
+from jaxblr.mcmc.errors import positive
 from jaxblr.mcmc.joint import HierarchicalPrior
 from jaxblr.numerics.batching import Shape
 from jaxblr.numerics.rows import Rows
@@ -111,24 +111,11 @@ def horseshoe(
 def _prior(
     family: str, scale: Any, unpenalised: Any, standardise: bool, a: Any, b: Any
 ) -> ShrinkagePrior:
-    scale = None if scale is None else _number("scale", scale, False)
-    numbers = scale, _number("a", a, True), _number("b", b, True)
+    scale = None if scale is None else positive(scale, "scale", or_prior=False)
+    a, b = (positive(x, name, or_zero=True, or_prior=False) for x, name in ((a, "a"), (b, "b")))
     default = isinstance(unpenalised, str) and unpenalised == "intercept"
     columns = (0,) if default else _column_numbers(unpenalised)
-    return ShrinkagePrior(*numbers, family, columns, default, bool(standardise))
-
-
-def _number(name: str, value: Any, may_be_zero: bool) -> Any:
-    """Arrays of JAX are checked on the device, and give a status."""
-    if isinstance(value, jax.Array):
-        return value
-    array = np.asarray(value)
-    if array.dtype.kind not in "iuf":
-        raise TypeError(f"{name} must be a number or an array of numbers, not {value!r}")
-    if not (np.isfinite(array) & (array >= 0 if may_be_zero else array > 0)).all():
-        sign = "non-negative" if may_be_zero else "positive"
-        raise ValueError(f"{name} must be {sign} and finite, not {value}")
-    return array if array.ndim else float(array)
+    return ShrinkagePrior(scale, a, b, family, columns, default, bool(standardise))
 
 
 def _column_numbers(given: Any) -> tuple[int, ...]:
