@@ -12,7 +12,7 @@ from jaxblr.numerics.batching import aligned, with_rank
 from jaxblr.numerics.leverage import project
 from jaxblr.numerics.rows import Rows
 from jaxblr.numerics.solve import whiten
-from jaxblr.numerics.triangle import Triangle, as_given, with_batch_rank
+from jaxblr.numerics.triangle import as_given, with_batch_rank
 
 
 def noise_scale(found: Examined, sigma2: ArrayLike | None) -> tuple[Array, Array]:
@@ -42,23 +42,14 @@ def _joint(loc: Array, root: Array, noise: Array | None, scale: Array, df: Array
     )
 
 
-def _matched(nig: NIG, name: str, rows: ArrayLike) -> tuple[Triangle, Array]:
-    """The belief's triangle and the rows, checked and with the same number of batch axes."""
+def _moments(nig: NIG, found: Examined, name: str, rows: ArrayLike) -> tuple[Array, Array, Array]:
+    """The rows once checked, the mean of `rows β`, and the diagonal of `rows V rowsᵀ`."""
     rows = jnp.asarray(rows, nig.dtype)
     check_columns(name, rows.shape, nig.num_coefficients, 2)
     rank = len(batch_shape(**{"belief": nig.batch_shape, name: rows.shape[:-2]}))
-    return with_batch_rank(nig.triangle, rank), with_rank(rows, rank + 2)
-
-
-def _moments(triangle: Triangle, rows: Array) -> tuple[Array, Array]:
-    """The mean of `rows β`, and the diagonal of `rows V rowsᵀ`."""
-    variance, fitted = project(triangle, Rows(rows, rows[..., 0]))
-    return fitted + triangle.y_shift[..., None] * rows[..., 0], variance
-
-
-def _joint_moments(triangle: Triangle, rows: Array) -> tuple[Array, Array]:
-    """The mean of `rows β`, and a root of `rows V rowsᵀ`."""
-    return _moments(triangle, rows)[0], whiten(triangle, rows)
+    triangle, rows = with_batch_rank(nig.triangle, rank), with_rank(rows, rank + 2)
+    variance, fitted = project(triangle, found.solution.coefficients, Rows(rows, rows[..., 0]))
+    return rows, fitted + triangle.y_shift[..., None] * rows[..., 0], variance
 
 
 def noise_of_rows(X: Array, precision: ArrayLike | None) -> Float[Array, "... m"]:
@@ -81,8 +72,9 @@ def contrast(
     """The marginal of each entry of Cβ. With rows of a design as C, this is the fitted mean."""
     if jnp.ndim(C) == 1:
         return contrast(nig, jnp.asarray(C)[None], sigma2=sigma2)[..., 0]
-    loc, variance = _moments(*_matched(nig, "C", C))
-    return _marginals(loc, jnp.sqrt(variance), *noise_scale(examine(nig, sigma2), sigma2))
+    found = examine(nig, sigma2)
+    _, loc, variance = _moments(nig, found, "C", C)
+    return _marginals(loc, jnp.sqrt(variance), *noise_scale(found, sigma2))
 
 
 @compiled()
@@ -94,10 +86,10 @@ def predict(
     sigma2: ArrayLike | None = None,
 ) -> StudentT:
     """The marginal of a new response at each row x: t with scale² (b/a) (1/precision + xᵀVx)."""
-    triangle, X = _matched(nig, "X", X)
-    loc, variance = _moments(triangle, X)
+    found = examine(nig, sigma2)
+    X, loc, variance = _moments(nig, found, "X", X)
     variance = jnp.add(*aligned(variance, noise_of_rows(X, precision)))
-    return _marginals(loc, jnp.sqrt(variance), *noise_scale(examine(nig, sigma2), sigma2))
+    return _marginals(loc, jnp.sqrt(variance), *noise_scale(found, sigma2))
 
 
 @compiled()
@@ -114,8 +106,9 @@ def joint_contrast(
     nig: NIG, C: Float[ArrayLike, "... m p"], *, sigma2: ArrayLike | None = None
 ) -> MultivariateT:
     """The joint distribution of Cβ."""
-    loc, root = _joint_moments(*_matched(nig, "C", C))
-    return _joint(loc, root, None, *noise_scale(examine(nig, sigma2), sigma2))
+    found = examine(nig, sigma2)
+    C, loc, _ = _moments(nig, found, "C", C)
+    return _joint(loc, whiten(nig.triangle, C), None, *noise_scale(found, sigma2))
 
 
 @compiled()
@@ -127,10 +120,10 @@ def joint_predict(
     sigma2: ArrayLike | None = None,
 ) -> MultivariateT:
     """The joint distribution of new responses at the rows of X."""
-    loc, root = _joint_moments(*_matched(nig, "X", X))
-    return _joint(
-        loc, root, noise_of_rows(root, precision), *noise_scale(examine(nig, sigma2), sigma2)
-    )
+    found = examine(nig, sigma2)
+    X, loc, _ = _moments(nig, found, "X", X)
+    noise = noise_of_rows(X, precision)
+    return _joint(loc, whiten(nig.triangle, X), noise, *noise_scale(found, sigma2))
 
 
 @compiled()

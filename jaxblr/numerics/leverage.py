@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxblr.numerics.batching import Window, chunk_elements, map_windows
+from jaxblr.numerics.batching import Window, chunk_elements, map_windows, with_rank
 from jaxblr.numerics.floats import diagonal, einsum, matvec, total
 from jaxblr.numerics.rows import Rows
 from jaxblr.numerics.solve import inverse_columns, solve, solve_rows
@@ -18,15 +18,15 @@ _UNROLLED = 24
 
 
 def project(
-    triangle: Triangle, rows: Rows
+    triangle: Triangle, beta: Float[Array, "*batch p"], rows: Rows
 ) -> tuple[Float[Array, "*design n"], Float[Array, "*batch n"]]:
     """Each row's w xᵀ(RᵀR)⁻¹x, and its weighted fitted value in the shifted columns.
 
-    `rows.y` is not read. All batch ranks must be equal.
+    `beta` is the triangle's solution, and `rows.y` is not read. All batch ranks must be equal.
     """
     factor, (n, p) = triangle.sums.factor, rows.X.shape[-2:]
     designs = math.prod(jnp.broadcast_shapes(triangle.design_shape, rows.design_shape))
-    shifted = _shifted_solution(triangle)
+    shifted = _shifted(triangle, with_rank(beta, triangle.sums.target.ndim))
     if p <= _UNROLLED and designs * n >= p**3 // 8:
         return _substitute(factor, shifted, rows, triangle.x_shift)
     inverse = inverse_columns(factor) if n >= 8 * p else None
@@ -49,13 +49,13 @@ def leverages(
     triangle: Triangle, rows: Rows
 ) -> tuple[Float[Array, "*design n"], Float[Array, "*batch n"]]:
     """Each row's leverage and weighted residual."""
-    leverage, fitted = project(triangle, rows)
+    leverage, fitted = project(triangle, solve(triangle).coefficients, rows)
     return leverage, rows.shifted_y(triangle.y_shift) - fitted
 
 
-def _shifted_solution(triangle: Triangle) -> Float[Array, "*batch p"]:
+def _shifted(triangle: Triangle, beta: Array) -> Float[Array, "*batch p"]:
     """Shifts change coefficient 0 alone, which row 0 of the triangle gives back."""
-    beta, row = solve(triangle).coefficients, triangle.sums.factor[..., 0, :]
+    row = triangle.sums.factor[..., 0, :]
     others = jnp.where(is_first(beta), 0, beta)
     first = (triangle.sums.target[..., 0] - total(row * others)) / row[..., 0]
     return jnp.where(is_first(beta), first[..., None], beta)

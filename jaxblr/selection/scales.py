@@ -19,6 +19,18 @@ def marginalise(design: Array, target: Array) -> tuple[Array, Array]:
     return total(jnp.log(diagonal(sums.factor))), sums.residual
 
 
+def _spectrum(design: Float[Array, "p p"], target: Float[Array, " p"]) -> tuple[Array, Array]:
+    """The singular values, largest first, and the squares of the target along their vectors."""
+    p = len(target)
+    if p <= 32:
+        vectors, values, _ = jnp.linalg.svd(design, full_matrices=False)
+        return values, matvec(vectors.T, target) ** 2
+    # CUDA takes larger SVDs one at a time. This matrix has each value twice, once with either sign.
+    values, vectors = jnp.linalg.eigh(jnp.pad(design, ((0, p), (p, 0))), "U", False)
+    along = matvec(vectors[:p].T, target) ** 2
+    return jnp.abs(values[p:][::-1]), along[p:][::-1] + along[:p]
+
+
 def fit_scales(
     data: Sums, given: Float[Array, " p"], each: bool, standardise: bool, max_steps: int
 ) -> tuple[Float[Array, " p"], Bool[Array, ""]]:
@@ -38,8 +50,7 @@ def fit_scales(
     residual, p = jnp.maximum(data.residual / size, eps**2), len(target)
 
     # In the singular vectors of the design, the evidence of a ridge scale takes O(p).
-    vectors, values, _ = jnp.linalg.svd(design, full_matrices=False)
-    along = matvec(vectors.T, target) ** 2
+    values, along = _spectrum(design, target)
 
     def ridge_loss(log_scale: Array) -> Array:
         spread = 1 + jnp.exp(log_scale) * values**2

@@ -10,6 +10,7 @@ from tests.oracles import (
     assert_close,
     assert_same_belief,
     dense_posterior,
+    least_squares,
     random_prior,
     regression,
 )
@@ -65,6 +66,18 @@ def test_batches_of_many_chunks_with_hard_members(count, n, p, rng):
         assert_close(
             mean[k], dense_posterior(None, None, 0, 0, X[k, mask[k]], y[k, mask[k]]).mean, 2e-3
         )
+
+
+@pytest.mark.parametrize(("m", "p"), [(301, 11), (3, 11), (40_009, 27)])
+def test_predictions_of_few_or_many_raw_rows(m, p, rng):
+    X, y = regression(rng, 90, p, centre=2000, dtype=np.float32)
+    Z, y = regression(rng, m, p, centre=2000, dtype=np.float32)[0], np.stack([y, y[::-1]])
+    found = blr.predict(blr.update(blr.reference_prior(p), X, y), Z)
+    for k in range(2):
+        exact = least_squares(X, y[k])
+        scale = np.sqrt(exact.b / exact.a * (1 + (Z @ exact.V * Z).sum(1)))
+        assert_close(found.scale[k], scale)
+        assert np.abs((found.loc[k] - Z @ exact.mean) / scale).max() < 0.02
 
 
 def test_one_design_is_stored_once(rng):

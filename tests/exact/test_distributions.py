@@ -43,6 +43,23 @@ def test_inverse_gamma_agrees_with_scipy(dtype):
     assert_allclose(ours.log_prob(x), theirs.logpdf(x.astype(float)), 1e-4, 1e-4)
 
 
+def test_many_values_at_once_agree_with_scipy(rng, x64):
+    shape, q = np.exp(rng.uniform(-1, 12, 1000)), rng.uniform(0, 1, 1000) ** 4
+    for ours, theirs in (
+        (blr.StudentT(0.0, 1.0, shape), stats.t(shape)),
+        (blr.InverseGamma(shape, shape), stats.invgamma(shape, scale=shape)),
+    ):
+        assert_allclose(ours.quantile(q), theirs.ppf(q), 1e-8)
+
+
+def test_a_quantile_has_higher_derivatives(x64):
+    def theirs(df):
+        return stats.t(df).ppf(0.9)
+
+    curvature = jax.jit(jax.hessian(lambda df: blr.StudentT(0.0, 1.0, df).quantile(0.9)))(4.0)
+    assert_allclose(curvature, (theirs(4.001) - 2 * theirs(4) + theirs(3.999)) / 1e-6, 1e-4)
+
+
 def test_inverse_gamma_with_a_huge_shape():
     expected = stats.invgamma(5e7, scale=5e7).interval(0.95)
     assert_allclose(

@@ -34,7 +34,7 @@ def dense_evidence(X, y, variances):
 
 
 @pytest.mark.parametrize(
-    ("kind", "n", "p"), [("ridge", 40, 5), ("columns", 40, 5), ("ridge", 12, 30)]
+    ("kind", "n", "p"), [("ridge", 40, 5), ("columns", 40, 5), ("ridge", 12, 37)]
 )
 def test_scales_are_a_maximum_whatever_the_units(kind, n, p, rng):
     X, y = regression(rng, n, p, (4,), centre=20)
