@@ -3,7 +3,6 @@
 import json
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -274,16 +273,15 @@ def test_chains_over_groups_agree_with_enumeration(rng):
 
 
 @pytest.mark.slow
-def test_gradient_passes_a_repeated_column(rng, x64):
+def test_gradient_matches_finite_differences(rng, x64):
     X, y = simulate(rng, p=3)
-    X[:, 1] = X[:, 0]
+    w, direction = rng.uniform(0.5, 2, N), rng.normal(size=(N, 4))
 
-    def total(found):
-        return jnp.sum(found.inclusion + found.mean + found.std) + found.log_bayes_factor
+    def total(function, step, **options):
+        data = np.column_stack([X, y]) + step * direction
+        found = function(data[:, :-1], data[:, -1], **options)
+        return (found.inclusion + found.mean + found.std).sum() + found.log_bayes_factor
 
-    direction = rng.normal(size=N)
-    slope = (
-        total(brute_force(X, y + 1e-5 * direction)) - total(brute_force(X, y - 1e-5 * direction))
-    ) / 2e-5
-    gradient = jax.jit(jax.grad(lambda y: total(blr.average_models(X, y))))(y)
-    assert_close(gradient @ direction, slope, 1e-6)
+    slope = (total(brute_force, 1e-5, w=w) - total(brute_force, -1e-5, w=w)) / 2e-5
+    gradient = jax.grad(lambda step: total(blr.average_models, step, precision=w))
+    assert_close(jax.jit(gradient)(0.0), slope, 1e-6)
