@@ -2,7 +2,7 @@
 
 Everything runs 4 chains of 1,000 draws in float32 on columns correlated at 0.5. NUTS has a dense
 mass matrix and 500 steps of warm-up, and is jitted and vmapped over chains and data sets. The time
-of jaxblr includes its diagnostics; that of the peers includes none.
+of jaxblr includes its diagnostics; that of the peers includes none. Times are for one data set.
 """
 
 import functools
@@ -18,12 +18,14 @@ import numpyro.distributions as dist
 from benchmarks.harness import installed, once, peak_memory, race, report, run_r
 from jax.flatten_util import ravel_pytree
 from numpyro.infer import hmc
-from numpyro.infer.util import constrain_fn, potential_energy
+from numpyro.infer.util import constrain_fn, initialize_model, potential_energy
 
 import jaxblr as blr
 from jaxblr.interop.numpyro_models import independent_model
 
 CHAINS, DRAWS, WARMUP = 4, 1000, 500
+# With this many rows, NUTS takes minutes to find the posterior, so it starts at least squares.
+LONG = 100_000
 NOISE = dist.HalfNormal(5.0)
 LAPLACE = blr.independent(dist.Laplace(0.0, 1.0), NOISE)
 STUDENT = blr.independent(dist.StudentT(3.0, 0.0, 2.5), NOISE)
@@ -38,9 +40,9 @@ def simulate(sets, n, p, df=np.inf):
     return jnp.asarray(X, jnp.float32), jnp.asarray(y, jnp.float32)
 
 
-def numpyro_nuts(key, start, potential):
+def numpyro_nuts(key, start, potential, dense_mass=True):
     init, step = hmc.hmc(potential, algo="NUTS")
-    state = init(start, WARMUP, dense_mass=True, rng_key=key)
+    state = init(start, WARMUP, dense_mass=dense_mass, rng_key=key)
 
     def move(state, _):
         state = step(state)
@@ -71,29 +73,40 @@ def blackjax_nuts(key, start, potential):
     return jax.lax.scan(move, state, jax.random.split(second, DRAWS))[1]
 
 
-def with_nuts(nuts, prior):
-    """A jitted function from a batch to the draws of β and σ², by NUTS on the reference model."""
+def nuts_chains(nuts, key, model, arguments, centre=None):
+    """β, then σ² and any global scale, by NUTS on a NumPyro model. Chains start around `centre`."""
+    model = model, arguments, {}
+    sites = jax.eval_shape(lambda: initialize_model(key, model[0], model_args=arguments)[0].z)
+    flat, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, sites))
 
-    def chain(key, X, y):
-        sites = {"beta": jnp.zeros(X.shape[-1]), "sigma": 0.0}
-        flat, unravel = ravel_pytree(sites | ({} if prior.df is None else {"df": 0.0}))
-        model = independent_model, (prior, X, y), {}
+    def chain(key):
         first, second = jax.random.split(key)
         start = jax.random.uniform(first, flat.shape, minval=-2, maxval=2)
+        start = start if centre is None else ravel_pytree(centre)[0] + start / 1000
         draws = nuts(second, start, lambda x: potential_energy(*model, unravel(x)))
-        found = jax.vmap(lambda x: constrain_fn(*model, unravel(x)))(draws)
-        return found["beta"], found["sigma"] ** 2
+        return jax.vmap(lambda x: constrain_fn(*model, unravel(x), True))(draws)
 
-    def run(X, y):
-        keys = jax.random.split(jax.random.key(0), (len(X), CHAINS))
-        return jax.vmap(jax.vmap(chain, (0, None, None)))(keys, X, y)
-
-    return jax.jit(run)
+    found = jax.vmap(chain)(jax.random.split(key, CHAINS))
+    return [found[name] for name in ("beta", "sigma2", "global_scale") if name in found]
 
 
-def measure(beta, sigma2):
+@functools.cache
+def with_nuts(nuts, prior, at_least_squares):
+    """A jitted function from a batch to the draws of NUTS on the reference model."""
+
+    def one(key, X, y):
+        centre = None
+        if at_least_squares:
+            beta = jnp.linalg.solve(X.T @ X, X.T @ y)
+            centre = {"beta": beta, "sigma": jnp.log(jnp.std(y - X @ beta))}
+        return nuts_chains(nuts, key, independent_model, (prior, X, y), centre)
+
+    return jax.jit(lambda X, y: jax.vmap(one)(jax.random.split(jax.random.key(0), len(X)), X, y))
+
+
+def measure(beta, *others):
     """The worst parameter's effective draws in each data set, then each mean and its error."""
-    x = np.concatenate([np.moveaxis(beta, -1, -3), np.asarray(sigma2)[..., None, :, :]], -3)
+    x = np.concatenate([np.moveaxis(beta, -1, -3), np.stack(others, -3)], -3)
     found = [blr.diagnose(one) for one in x]
     ess, mcse, rhat = (
         np.array([getattr(d, k) for d in found]) for k in ("ess_bulk", "mcse", "rhat")
@@ -102,8 +115,9 @@ def measure(beta, sigma2):
 
 
 def compare(case, ours, peers):
-    """Print the ratios of effective draws a second, given `(seconds, beta, sigma2)` of each."""
-    ess, mean, error = measure(*ours[1:])
+    """Print the ratios of effective draws a second, given what `timed` gives for each."""
+    assert np.mean(np.asarray(ours[1]) == 0) > 0.99, f"{case}: jaxblr did not converge"
+    ess, mean, error = measure(*ours[2:])
     rate, ratios = ess.mean() / ours[0], []
     for name, (seconds, *draws) in peers.items():
         their_ess, their_mean, their_error = measure(*draws)
@@ -111,8 +125,8 @@ def compare(case, ours, peers):
         gap = np.max(np.abs(mean[:sets] - their_mean) / np.hypot(error[:sets], their_error))
         if not gap < 6:
             raise AssertionError(f"{case}: jaxblr and {name} differ by {gap:.1f} standard errors")
-        ratios.append(f"{rate / (their_ess.mean() / seconds):.1f}x {name}")
-    print(f"  {case:34} {rate:,.0f} a second | {', '.join(ratios)}", flush=True)
+        ratios.append(f"{rate / (their_ess.mean() / seconds):.1f}x {name} ({seconds:.3g} s)")
+    print(f"  {case:34} {rate:,.0f} a second ({ours[0]:.3g} s) | {', '.join(ratios)}", flush=True)
 
 
 def timed(function, X, y):
@@ -128,19 +142,24 @@ def timed(function, X, y):
 
 def run_ours(prior, X, y):
     draws = blr.run_mcmc(jax.random.key(0), prior, X, y, CHAINS, DRAWS, progress=False)
-    assert np.mean(np.asarray(draws.status) == 0) > 0.99, "jaxblr did not converge"
-    return draws.beta, draws.sigma2
+    parts = draws.status, draws.beta, draws.sigma2, draws.global_scale
+    return [x for x in parts if x is not None]
 
 
 def against_nuts(name, prior, sets, n, p, small, df=np.inf):
-    sets, n = (min(sets, 2), min(n, 200)) if small else (sets, n)
+    if small:
+        # Compilation is all the cost, so every job runs the same problem.
+        name, prior, sets, n, p = "Laplace", LAPLACE, 1, 200, 4
     X, y = simulate(sets, n, p, df)
     samplers = {"NumPyro": numpyro_nuts}
     samplers |= {"BlackJAX": blackjax_nuts} if not small and installed("blackjax") else {}
     ours = timed(functools.partial(run_ours, prior), X, y)
-    # NUTS is timed on part of a large batch: under vmap, more chains only make it wait longer.
-    X, y = (x[: max(1, min(64, 2**17 // (n * p)))] for x in (X, y))
-    peers = {peer: timed(with_nuts(nuts, prior), X, y) for peer, nuts in samplers.items()}
+    if jax.default_backend() == "cpu":
+        # Part of a large batch fills a CPU. Under vmap, more chains only make NUTS wait longer.
+        X, y = (x[: max(1, min(64, 2**17 // (n * p)))] for x in (X, y))
+    peers = {
+        peer: timed(with_nuts(nuts, prior, n >= LONG), X, y) for peer, nuts in samplers.items()
+    }
     compare(f"{name}, {sets} of {n} x {p}", ours, peers)
 
 
@@ -153,7 +172,7 @@ def single(small):
 
 def tall(small):
     """One long data set."""
-    against_nuts("Laplace", LAPLACE, 1, 100_000, 8, small)
+    against_nuts("Laplace", LAPLACE, 1, LONG, 8, small)
 
 
 def batch(small):
@@ -184,7 +203,7 @@ def robust(small):
 
 def wide(small):
     """More columns than rows, with a Laplace prior."""
-    against_nuts("Laplace", LAPLACE, 1, *((6, 8) if small else (20, 40)), small)
+    against_nuts("Laplace", LAPLACE, 1, 20, 40, small)
 
 
 def positive(small):
