@@ -1,5 +1,6 @@
 """The manual's examples run, and it names everything that is public."""
 
+import inspect
 import re
 import shutil
 from pathlib import Path
@@ -29,9 +30,21 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert names["blr"] is jaxblr
 
 
-def test_every_public_name_is_documented():
-    manual = "\n".join(PAGES.values())
-    assert [name for name in jaxblr.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
+@pytest.mark.parametrize("name", jaxblr.__all__)
+def test_the_api_page_has_every_public_name_with_its_parameters(name):
+    value = getattr(jaxblr, name)
+    assert value.__doc__
+    if inspect.isclass(value):
+        assert f"`{name}`" in PAGES["api.md"]
+        return
+    parameters = inspect.signature(value).parameters
+    implied = ("precision", "mask") if "y" in parameters else ()
+    listed = (
+        "*" * (p.kind == p.VAR_POSITIONAL) + p.name + "=" * (p.default is not p.empty)
+        for p in parameters.values()
+        if p.name not in implied
+    )
+    assert f"`{name}({', '.join(listed)})`" in PAGES["api.md"]
 
 
 def test_links_lead_somewhere():
