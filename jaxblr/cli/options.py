@@ -47,15 +47,15 @@ class Model:
     by
         Fit each group of this column on its own. Repeat for several columns.
     precision
-        A column of known relative precisions.
+        A column of weights: known relative precisions.
     prior
-        reference (the default), ridge, g, pooled, lasso, horseshoe, a prior for every slope such
-        as "laplace(0, 1)", or TERM=PRIOR. Repeat for several terms.
+        reference (the default), ridge, g, pooled, variance, lasso, horseshoe, a prior for every \
+slope such as "laplace(0, 1)", or TERM=PRIOR. Repeat for several terms.
     errors
         normal, "student_t(4)", or student_t to learn the degrees of freedom.
     average
-        Average over all subsets of the terms, with this prior over models: uniform,
-        "bernoulli(0.2)" or beta_binomial. The prior is then g (the default) or hyper_g.
+        Average over all subsets of the terms, with this prior over models: uniform, \
+"bernoulli(0.2)" or beta_binomial. The prior is then g (the default) or hyper_g.
     always
         A term that is in every model of the average. Repeat for several.
     level

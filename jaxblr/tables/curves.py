@@ -35,9 +35,13 @@ class Line(NamedTuple):
     bands: Columns
 
 
-def line_column(fit: "Fit", x: str | None) -> str:
+def numeric_columns(fit: "Fit") -> list[str]:
     design = fit.design
-    choices = [name for name in columns_of(design.formula.predictors) if name not in design.levels]
+    return [name for name in columns_of(design.formula.predictors) if name not in design.levels]
+
+
+def line_column(fit: "Fit", x: str | None) -> str:
+    choices = numeric_columns(fit)
     if not choices:
         raise InputError("A line needs a predictor that is a number or a date.")
     if x is not None and x not in choices:

@@ -43,23 +43,25 @@ def _tuned_ridge(statistics: Statistics, design: Design) -> tuple[NIG, np.ndarra
     return per_set(tune, statistics, lambda sets: (take(statistics, sets),))
 
 
-def _pooled(statistics: Statistics, design: Design) -> tuple[NIG, np.ndarray]:
+def _shared(statistics: Statistics, design: Design, kind: str) -> tuple[NIG, np.ndarray]:
+    """One prior for each response, from all of its groups."""
     responses = len(design.responses)
     if statistics.batch_shape[0] < 2 * responses:
-        raise InputError("The pooled prior is learned across groups. Give by, with two or more.")
+        raise InputError(f"The {kind} prior is learned across groups. Give by, with two or more.")
     with float64():
-        found = [
-            jaxblr.fit_prior(take(statistics, slice(k, None, responses))) for k in range(responses)
-        ]
-        return join([take(one, None) for one in jax.device_get(found)])
+        each = (take(statistics, slice(k, None, responses)) for k in range(responses))
+        found = jax.device_get([jaxblr.fit_prior(own, kind=kind) for own in each])
+    return join([take(one, None) for one in found])
 
 
 def conjugate_posterior(prior: Prior, design: Design, statistics: Statistics) -> Conjugate:
     """The exact posteriors. Where the search for a prior did not converge, they are flagged."""
-    if not is_named(prior.whole, "ridge", "pooled"):
+    if is_named(prior.whole, "pooled", "variance"):
+        learned, converged = _shared(statistics, design, prior.whole.name)
+    elif is_named(prior.whole, "ridge"):
+        learned, converged = _tuned_ridge(statistics, design)
+    else:
         return Conjugate.of(_fixed(prior, design, statistics), statistics)
-    learn = _pooled if prior.whole.name == "pooled" else _tuned_ridge
-    learned, converged = learn(statistics, design)
     found = Conjugate.of(learned, statistics)
     failed = (found.status == 0) & ~np.resize(converged, len(found.status))
     return replace(found, status=np.where(failed, Status.NOT_CONVERGED.value, found.status))

@@ -46,11 +46,12 @@ def to_arviz(fit: "Fit", data: Any, log_likelihood: bool) -> Any:
         )
 
     variables = {"beta": variable(beta, "term"), "sigma": variable(np.sqrt(sigma2))}
-    learned = df[np.repeat(kept, len(responses))]
-    if np.isfinite(learned).all() and np.ptp(learned) > 0:
-        variables["df"] = variable(df)
-    if isinstance(posterior, Sampled) and posterior.global_scale is not None:
-        variables["global_scale"] = variable(posterior.global_scale)
+    if isinstance(posterior, Sampled):
+        learned = {
+            "df": df if posterior.learns_df else None,
+            "global_scale": posterior.global_scale,
+        }
+        variables |= {name: variable(x) for name, x in learned.items() if x is not None}
     groups: dict[str, Any] = {"posterior": variables, "log_likelihood": {}, "observed_data": {}}
     coords = {"group": list(names[kept]), "response": responses, "term": fit.terms}
     if not log_likelihood:

@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from jaxblr.tables.result import Fit
 
 _PANELS, _LABELLED = 12, 45
-_BLUE, _GREY, _ORANGE = "#2a6f97", "#444444", "#d9822b"
+_BLUE, _PALE, _GREY, _ORANGE = "#2a6f97", "#b4cddb", "#444444", "#d9822b"
 
 
 def plot(
-    fit: "Fit", kind: str, x: str | None, groups: Any, terms: Any, data: Any, level: float
+    fit: "Fit", kind: str | None, x: str | None, groups: Any, terms: Any, data: Any, level: float
 ) -> Any:
     try:
         import matplotlib
@@ -31,6 +31,7 @@ def plot(
         "calibration": lambda: _calibration(fit, data),
         "inclusion": lambda: _inclusion(fit, _sets(fit, groups), terms),
     }
+    kind = kind or ("line" if x or curves.numeric_columns(fit) else "coefficients")
     if kind not in drawers:
         raise InputError(f"There is no plot {quoted(kind)}. {suggestion(kind, drawers)}")
     style = {"axes.spines.top": False, "axes.spines.right": False, "text.usetex": False}
@@ -55,7 +56,11 @@ def _sets(fit: "Fit", groups: Any) -> list[int]:
 
 
 def _terms(fit: "Fit", terms: Any) -> list[int]:
-    return _places(terms or _first(fit.terms, "terms"), fit.terms)
+    """The places of some columns. A term of the formula stands for all of its own."""
+    names = []
+    for name in [terms] if isinstance(terms, str) else terms or _first(fit.terms, "terms"):
+        names += [column for column, term in fit.design.terms.items() if term == name] or [name]
+    return _places(names, fit.terms)
 
 
 def _places(terms: Any, known: list[str]) -> list[int]:
@@ -135,8 +140,8 @@ def _coefficients(fit: "Fit", sets: list[int], terms: list[int], level: float) -
 
     def draw(panel: Any, at: Any, many: bool = False) -> None:
         places = np.arange(len(mean := found["mean"][at]))
-        lines = panel.hlines(places, found["lower"][at], found["upper"][at], color=_BLUE)
-        lines.set(linewidth=0.7 if many else 1.5, alpha=0.4 if many else 1, rasterized=many)
+        lines = panel.hlines(places, found["lower"][at], found["upper"][at], rasterized=many)
+        lines.set(linewidth=0.7 if many else 1.5, color=_PALE if many else _BLUE)
         panel.plot(mean, places, "o", color=_BLUE, markersize=1.5 if many else 4, rasterized=many)
         if panel.get_xlim()[0] < 0 < panel.get_xlim()[1]:
             panel.axvline(0, color=_GREY, linewidth=0.7, linestyle=":")

@@ -19,6 +19,7 @@ FORMS = {
     "g": "| g",
     "hyper_g": "| a",
     "pooled": "",
+    "variance": "",
     "lasso": "| scale",
     "horseshoe": "| scale",
     "normal": "mean scale",
@@ -35,7 +36,7 @@ FORMS = {
 ERRORS = {"normal": "", "student_t": "| df"}
 MODELS = {"uniform": "", "bernoulli": "probability", "beta_binomial": "| a b"}
 SHRINKING = ("lasso", "horseshoe")
-_WHOLE = ("reference", "g", "hyper_g", "pooled")
+_WHOLE = ("reference", "g", "hyper_g", "pooled", "variance")
 _SIGNED = ("mean", "low", "high")
 
 
@@ -144,7 +145,7 @@ def resolve(
         named = parse_named(given, FORMS)
         if named.name == "hyper_g":
             raise InputError("The hyper_g prior is for model averaging. Set average too.")
-        if named.name in ("g", "pooled") or named == Named("ridge"):
+        if named.name in ("g", "pooled", "variance") or named == Named("ridge"):
             if kind.name != "normal":
                 raise InputError(f"The {named.name} prior needs normal errors.")
             return Prior(given, kind, named)

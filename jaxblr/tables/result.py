@@ -43,8 +43,9 @@ def fit(
         data: A pandas or polars frame, the path of a CSV, TSV or Parquet file, or a `File`.
         by: The column, or columns, whose labels make the groups.
         precision: A column of known relative precisions: row i has variance σ²/precisionᵢ.
-        prior: "reference" (the default), "ridge", "g", "pooled", "lasso", "horseshoe", a name such
-            as "laplace(0, 1)" for every slope, a mapping from terms to such names, or an object.
+        prior: "reference" (the default), "ridge", "g", "pooled", "variance", "lasso", "horseshoe",
+            a name such as "laplace(0, 1)" for every slope, a mapping from terms to such names, or
+            a prior object.
         errors: "normal", "student_t(df)", or "student_t" to learn the degrees of freedom.
         average: Average over all subsets of the terms, with this prior over models: "uniform" (or
             True), "bernoulli(0.2)" or "beta_binomial". `prior` is then "g" or "hyper_g".
@@ -124,10 +125,9 @@ class Fit:
         return reports.table(self, values, names, "contrast")
 
     def noise(self, level: float = 0.95) -> pd.DataFrame:
-        """The rows used, and the posterior median and interval of σ."""
+        """The rows used, and the posterior median and interval of σ. Also any learned `df`."""
         found = self.posterior.noise(reports.checked_level(level))
-        values = {name: found[name] for name in ("median", "lower", "upper")}
-        return reports.table(self, {"rows": self.posterior.count} | values)
+        return reports.table(self, {"rows": self.posterior.count} | found)
 
     def evidence(self, allow_improper: bool = False) -> pd.DataFrame:
         """The log evidence of each data set, under a conjugate prior.
@@ -210,7 +210,7 @@ class Fit:
 
     def plot(
         self,
-        kind: str = "line",
+        kind: str | None = None,
         *,
         x: str | None = None,
         groups: Any = None,
@@ -220,6 +220,7 @@ class Fit:
     ) -> Any:
         """A Matplotlib figure: "line", "coefficients", "prior", "calibration" or "inclusion".
 
+        By default it is a line, or the coefficients if no predictor is a number.
         `x` is the column along a line. `groups` (a label or a list) and `terms` choose what is
         shown. `data` gives the rows for a line or for calibration, in place of those fitted.
         """

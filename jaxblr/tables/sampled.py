@@ -104,6 +104,10 @@ class Sampled:
         with float64():
             return cls(**run(jax.random.key(seed), model(prior), rows, chains, draws), rows=rows)
 
+    @property
+    def learns_df(self) -> bool:
+        return bool((self.df.max((1, 2)) > self.df.min((1, 2))).any())
+
     def _pooled(self, draws: np.ndarray) -> np.ndarray:
         """All chains as one."""
         pooled = draws.reshape(len(draws), -1, *draws.shape[3:]).copy()
@@ -124,7 +128,8 @@ class Sampled:
     def noise(self, level: float) -> Columns:
         sigma = np.sqrt(self._pooled(self.sigma2))
         lower, upper = _interval(sigma, level, 1)
-        return {"median": np.median(sigma, axis=1), "lower": lower, "upper": upper}
+        found = {"median": np.median(sigma, axis=1), "lower": lower, "upper": upper}
+        return found | {"df": np.median(self._pooled(self.df), axis=1)} if self.learns_df else found
 
     def check_errors(self) -> None:
         if np.isnan(self.df[self.status == 0]).any():

@@ -91,11 +91,12 @@ def test_bad_input_exits_with_2(table, capsys, flags, message):
 def test_a_failed_run_leaves_earlier_output_whole(table, tmp_path):
     assert fit("--out", "out.csv", "--save", "fit.jaxblr") == 0
     table.assign(firm="Unseen").to_csv("new.csv")
+    table.assign(turn=table.year % 3).to_csv("turns.csv")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert execute(["predict", "fit.jaxblr", "new.csv", "--out", "out.csv"]) == 2
     # The summary is written before the plot turns out to be impossible.
     flags = ["--out", "out.csv", "--plot", "p.png", "--plot-kind", "line"]
-    assert execute(["fit", "t.csv", "invest ~ 0 + C(year)", *flags]) == 2
+    assert execute(["fit", "turns.csv", "invest ~ C(turn)", "--by", "firm", *flags]) == 2
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
@@ -124,6 +125,7 @@ def test_grunfeld_config_sets_metropolis_beside_the_exact_answer(table):
     assert record["versions"]["numpy"] == np.__version__ and record["device"]["platform"]
 
 
+@pytest.mark.slow
 def test_batch_config_covers_the_truth(table):
     assert execute(["run", str(CONFIGS / "batch.toml"), "--out", "batch"]) == 0
     found = pd.read_csv("batch/summary.csv").iloc[0]
@@ -131,6 +133,7 @@ def test_batch_config_covers_the_truth(table):
     assert found.coverage == pytest.approx(0.95, abs=0.002)
 
 
+@pytest.mark.slow
 def test_student_t_config_gives_the_posterior_of_importance_sampling(table, rng):
     from scipy import stats
 
@@ -145,6 +148,7 @@ def test_student_t_config_gives_the_posterior_of_importance_sampling(table, rng)
     assert (abs(found["mean"] - expected) < 0.1 * found["std"]).all()
 
 
+@pytest.mark.slow
 def test_laplace_config_shrinks_the_slopes(table):
     assert execute(["run", str(CONFIGS / "laplace.toml"), "--out", "out"]) == 0
     data = pd.read_csv(CONFIGS / "data" / "stackloss.csv")

@@ -39,6 +39,14 @@ def test_coefficients_are_drawn_with_labels_that_stay_text(frame, pyplot, tmp_pa
     assert ">$x$<" in page and "&lt;b&gt;" in page
 
 
+def test_factors_alone_are_drawn_as_coefficients_and_chosen_by_name(frame, pyplot):
+    panel = blr.fit("y ~ site", frame).plot(terms="site").axes[0]
+    assert [text.get_text() for text in panel.get_yticklabels()] == [
+        "site[T.north]",
+        "site[T.south]",
+    ]
+
+
 def test_prior_and_posterior_are_their_densities(frame, pyplot):
     prior = blr.nig([0.0, 2, 0], [np.inf, 0.25, 1], 3.0, 3.0)
     intercept, slope, _ = blr.fit(FORMULA, frame, prior=prior).plot("prior").axes

@@ -47,6 +47,7 @@ def test_tuned_ridge_has_the_most_evidence(frame):
     assert 0 <= best - max(fit.evidence().log_evidence[0] for fit in fixed) < 0.02
 
 
+@pytest.mark.slow
 def test_pooling_fits_tiny_groups_and_beats_separate_fits(rng):
     slopes, group = rng.normal(2, 0.3, 200), np.repeat(np.arange(200), rng.integers(1, 8, 200))
     x = rng.normal(size=len(group))
@@ -58,6 +59,17 @@ def test_pooling_fits_tiny_groups_and_beats_separate_fits(rng):
     assert not pooled.status.any()
     assert np.std(means[:, 0] - slopes) < min(0.31, np.nanstd(separate - slopes) / 2)
     np.testing.assert_allclose(means[:, 1], -means[:, 0], rtol=1e-3)
+
+
+def test_the_variance_prior_moderates_as_limma_does(frame, smf):
+    fit = blr.fit(FORMULA, frame, by="site", prior="variance")
+    a, b = fit.posterior.prior.initial_a[0] + 1.5, fit.posterior.prior.triangle.sums.residual[0] / 2
+    for site, rows in frame.groupby("site"):
+        ols, found = smf.ols(FORMULA, rows).fit(), fit.summary().query(f"site == '{site}'")
+        df = 2 * a + ols.df_resid
+        reach = stats.t.ppf(0.975, df) * ols.bse * np.sqrt((2 * b + ols.ssr) / df / ols.scale)
+        np.testing.assert_allclose(found.upper, ols.params + reach, rtol=1e-7)
+    assert a > 1 and 0.5 < b / a < 2
 
 
 def test_mcmc_under_vague_priors_gives_the_exact_results(frame, tmp_path, same):
@@ -90,6 +102,8 @@ def test_predictions_from_draws_have_t_errors_and_none_if_flagged():
     values = np.array([found[name] for name in ("mean", "std", "upper")])
     np.testing.assert_allclose(values[:, 1], [6, law.std(), law.ppf(0.95)], rtol=0.02)
     assert np.isnan(values[:, 0]).all() and np.isnan(draws.linear(None, 0.9)["mean"][1]).all()
+    draws.df[0, 0] = 7
+    np.testing.assert_array_equal(draws.noise(0.9)["df"], [5, np.nan])
 
 
 @pytest.mark.parametrize(
