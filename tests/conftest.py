@@ -30,6 +30,15 @@ def strict():
 
 
 @pytest.fixture
+def unoptimised(monkeypatch):
+    """Halve the time that compilation takes, for tests of logic and not of rounding or size."""
+    monkeypatch.setattr("jaxblr.mcmc.run._SHORT", 0)
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

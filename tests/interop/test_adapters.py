@@ -4,16 +4,16 @@ import numpy as np
 import numpyro
 import pytest
 from numpyro.distributions import Normal
-from numpyro.infer import MCMC, NUTS
 from numpyro.infer.util import log_density
 from scipy import stats
 
 import jaxblr as blr
 from jaxblr.interop.blackjax import metropolis
 from jaxblr.interop.numpyro_adapters import NormalInverseGamma, collapsed_regression, draw_collapsed
+from tests.mcmc.oracles import nuts
 from tests.oracles import assert_close, dense_posterior, regression
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
 
 PRIOR = np.zeros(2), 4 * np.eye(2), 3.0, 2.0
 
@@ -47,11 +47,8 @@ def test_nuts_samples_the_distribution_as_a_prior(rng):
         )
         numpyro.sample("y", Normal(X @ beta, jnp.sqrt(sigma2)), obs=y)
 
-    mcmc = MCMC(NUTS(model), num_warmup=300, num_samples=3000, progress_bar=False)
-    mcmc.run(jax.random.key(0))
-    assert_draws_match(
-        NormalInverseGamma.split(mcmc.get_samples()["theta"]), dense_posterior(*PRIOR, X, y)
-    )
+    found = NormalInverseGamma.split(nuts(model)["theta"])
+    assert_draws_match(found, dense_posterior(*PRIOR, X, y))
 
 
 def test_a_collapsed_site_is_the_evidence_and_can_be_drawn_afterwards(rng):

@@ -3,24 +3,18 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import MCMC, NUTS, Predictive
+from numpyro.infer import Predictive
 from numpyro.infer.util import log_density
 from scipy import stats
 from statsmodels.datasets import stackloss
 
 import jaxblr as blr
 from jaxblr.interop.numpyro_models import independent_model, nig_model
-from tests.mcmc.oracles import KEY, approx, assert_moments, simulate
+from tests.mcmc.oracles import KEY, approx, assert_moments, closed_form, nuts, simulate
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
 
 BETA = np.array([0.3, 0.5])
-
-
-def nuts(model, *arguments):
-    mcmc = MCMC(NUTS(model, dense_mass=True), num_warmup=1000, num_samples=8000, progress_bar=False)
-    mcmc.run(KEY, *arguments)
-    return {name: np.asarray(x) for name, x in mcmc.get_samples().items()}
 
 
 @pytest.mark.parametrize(
@@ -77,12 +71,7 @@ def test_without_y_the_model_draws_from_the_prior_predictive():
 
 def test_nuts_the_random_walk_and_the_closed_form_agree(rng):
     (X, y), prior = simulate(rng, 40, 2, (3,)), blr.nig(np.zeros(2), 2.0, 3.0, 2.0)
-    posterior = blr.update(prior, X, y)
-    beta, a, b = blr.coefficients(posterior), posterior.a[:, None], posterior.b[:, None]
-    mean, std = (
-        np.hstack([beta.loc, b / (a - 1)]),
-        np.hstack([beta.std, b / (a - 1) / (a - 2) ** 0.5]),
-    )
+    mean, std = np.stack([closed_form(2.0, 3.0, 2.0, X[k], y[k]) for k in range(3)], 1)
 
     found = nuts(nig_model, prior, X[0], y[0])
     assert_moments(np.column_stack([found["beta"], found["sigma2"]]), mean[0], std[0])

@@ -5,6 +5,10 @@ import contextlib
 import jax
 import numpy as np
 import pytest
+from numpyro.infer import MCMC, NUTS
+from scipy import stats
+
+from tests.oracles import dense_posterior
 
 KEY = jax.random.key(0)
 
@@ -17,6 +21,14 @@ def simulate(rng, n, p, batch=(), dtype=np.float32):
     X = rng.normal(size=(*batch, n, p)) + rng.normal(size=(*batch, n, 1))
     y = (X @ rng.normal(size=(*batch, p, 1)))[..., 0] + rng.normal(size=(*batch, n))
     return X.astype(dtype), y.astype(dtype)
+
+
+def closed_form(v, a, b, X, y, w=None):
+    """The moments of (β, σ²) under NIG(0, vI, a, b), or under the reference prior if v is None."""
+    p = X.shape[1]
+    beta, V, a, b = dense_posterior(np.zeros(p), v and v * np.eye(p), a, b, X, y, w)
+    sigma2 = b / (a - 1)
+    return np.append(beta, sigma2), np.append(sigma2 * np.diag(V), sigma2**2 / (a - 2)) ** 0.5
 
 
 def grid_moments(log_density, *axes):
@@ -51,6 +63,24 @@ def assert_moments(values, mean, std):
     """Means within 0.1 standard deviations, and standard deviations within 10%."""
     np.testing.assert_allclose((values.mean(-2) - mean) / std, 0, atol=0.1)
     np.testing.assert_allclose(values.std(-2) / std, 1, atol=0.1)
+
+
+def least_p_value(draws, truth):
+    """Of tests that each true quantity has a uniform rank among its 19 draws, on the last axis."""
+    ranks = np.sum(draws < truth, -1)
+    return min(stats.chisquare(np.bincount(r // 2, minlength=10)).pvalue for r in ranks)
+
+
+def nuts(model, *arguments, **options):
+    """One long chain of NumPyro's NUTS, as one program instead of hundreds of small ones."""
+    kernel = NUTS(model, dense_mass=True, **options)
+
+    def run(key):
+        mcmc = MCMC(kernel, num_warmup=1000, num_samples=8000, progress_bar=False)
+        mcmc.run(key, *arguments)
+        return mcmc.get_samples()
+
+    return jax.device_get(jax.jit(run)(KEY))
 
 
 def pick(draws, index):

@@ -14,6 +14,8 @@ import jaxblr as blr
 from jaxblr.mcmc.walls import walls
 from tests.mcmc.oracles import approx, simulate
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 BETA, SIGMA = np.array([0.3, 0.5, 0.2]), 1.3
 AT = blr.Params(BETA, SIGMA**2)
 # The density of σ, as one of σ².
@@ -163,6 +165,7 @@ def batched_priors(v):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("which", range(3))
 def test_a_batch_of_priors_equals_a_loop_when_all_sizes_are_equal(which, rng, x64):
     (X, y), values = simulate(rng, 3, 3, (3,), np.float64), np.array([0.5, 1.0, 2.0])
@@ -176,7 +179,7 @@ def test_a_batch_of_priors_equals_a_loop_when_all_sizes_are_equal(which, rng, x6
         assert found[k] == approx(one(one.initial_position + 0.1), rel=1e-7)
 
 
-@pytest.mark.parametrize("robust", [False, True])
+@pytest.mark.parametrize("robust", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_masked_nan_reaches_no_derivative(robust, data):
     X, y = data
     mask = np.arange(12) != 4

@@ -118,7 +118,7 @@ def test_other_data_and_prior_values_compile_nothing_and_touch_no_neighbour(norm
         np.testing.assert_array_equal(draws.beta[k], normal_runs[name].beta)
 
 
-def test_a_positive_prior_given_as_a_function_truncates_the_posterior(rng):
+def test_a_positive_prior_given_as_a_function_truncates_the_posterior(rng, unoptimised):
     X, noise = simulate(rng, N, 2)[0], rng.normal(size=N)
     y = np.stack([X @ beta + noise for beta in ([1, 1], [0.1, -0.1], [6, -4])]).astype(np.float32)
     prior = blr.independent(lambda b: jnp.where(b > 0, -b, -jnp.inf), dist.Uniform(0.0, 4.0))
@@ -134,7 +134,9 @@ def test_a_positive_prior_given_as_a_function_truncates_the_posterior(rng):
         assert_moments(columns(pick(draws, k)), *truth)
 
 
-def test_a_heavy_tailed_prior_in_conflict_is_right_or_flagged(rng):
+def test_a_heavy_tailed_prior_in_conflict_is_right_or_flagged(rng, monkeypatch):
+    # An accelerator makes the local moves of many data sets at once, and drops those not needed.
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     X, y = np.ones((N, 1), np.float32), rng.normal(size=N).astype(np.float32)
     locs, scales = (x.reshape(-1, 1) for x in np.meshgrid(np.linspace(0, 1.6, 9), [0.003, 0.05]))
     df = np.where(np.arange(18) < 5, 1.0, 3.0)[:, None]
@@ -142,6 +144,7 @@ def test_a_heavy_tailed_prior_in_conflict_is_right_or_flagged(rng):
     assert np.isin(draws.status, [0, Status.NOT_CONVERGED]).all()
     assert np.sum(draws.status == 0) >= 12
     assert draws.state.misses_tail.any() and draws.state.has_rival.any()
+    assert 1 < draws.state.uses_local_moves.sum() < 18
     for k in np.flatnonzero(draws.status == 0):
 
         def posterior(beta, sigma, k=k):
@@ -152,7 +155,7 @@ def test_a_heavy_tailed_prior_in_conflict_is_right_or_flagged(rng):
         np.testing.assert_allclose((columns(pick(draws, k)).mean(0) - mean) / std, 0, atol=0.15)
 
 
-def test_more_columns_than_rows_under_a_laplace_prior(rng):
+def test_more_columns_than_rows_under_a_laplace_prior(rng, unoptimised):
     X, y = simulate(rng, 5, 12)
     draws = blr.run_mcmc(KEY, blr.independent(dist.Laplace(), dist.Gamma(4.0, 4.0)), X, y)
     # A Laplace prior is a mixture of normals, given whose variances β integrates out.
@@ -170,7 +173,7 @@ def test_more_columns_than_rows_under_a_laplace_prior(rng):
     )
 
 
-def test_robust_errors_disown_a_cluster_of_high_leverage(rng):
+def test_robust_errors_disown_a_cluster_of_high_leverage(rng, unoptimised):
     x = np.append(rng.normal(size=N - 8), 12 + rng.normal(size=8) / 10)
     y = np.append(2 * x[:-8], np.full(8, -10.0)) + rng.normal(size=N) / 5
     prior = blr.independent(row_precision=dist.Exponential(1.0))

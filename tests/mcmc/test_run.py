@@ -12,17 +12,11 @@ from scipy import optimize, stats
 
 import jaxblr as blr
 from jaxblr import Status
-from tests.mcmc.oracles import KEY, assert_moments, simulate
+from tests.mcmc.oracles import KEY, assert_moments, closed_form, simulate
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 LAPLACE = blr.independent(dist.Laplace(), dist.HalfNormal(5.0))
-
-
-def closed_form(posterior):
-    beta, a, b = blr.coefficients(posterior), posterior.a[..., None], posterior.b[..., None]
-    mean = b / (a - 1)
-    return np.concatenate([beta.loc, mean], -1), np.concatenate(
-        [beta.std, mean / (a - 2) ** 0.5], -1
-    )
 
 
 def test_conjugate_prior_under_jit_and_vmap_with_an_improper_member(rng, strict):
@@ -33,14 +27,14 @@ def test_conjugate_prior_under_jit_and_vmap_with_an_improper_member(rng, strict)
     draws = jax.device_get(run(jax.random.split(KEY, 3), X, y))
     assert draws.status.tolist() == [0, 0, Status.IMPROPER]
     assert draws.beta.shape == (3, 4, 1000, 2) and draws.sigma2.shape == (3, 4, 1000)
-    mean, std = closed_form(blr.update(prior, X, y, precision=w))
     for k in range(2):
         values = np.column_stack([part[k] for part in draws.params])
-        assert_moments(values, mean[k], std[k])
+        assert_moments(values, *closed_form(None, 0, 0, X[k], y[k], w))
         np.testing.assert_allclose(draws.mean[k], values.mean(0, float), rtol=1e-4)
         np.testing.assert_allclose(draws.std[k], values.std(0, float), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_known_sigma_in_float64_and_going_on_from_the_final_state(rng, x64):
     X, y = simulate(rng, 30, 2, dtype=np.float64)
     prior = blr.independent(dist.Normal(1.0, 0.3), sigma=2.0)
@@ -58,7 +52,7 @@ def test_known_sigma_in_float64_and_going_on_from_the_final_state(rng, x64):
 def test_summaries_alone_with_progress(rng, capsys):
     (X, y), prior = simulate(rng, 30, 2), blr.nig(np.zeros(2), 1.0, 3.0, 2.0)
     draws = blr.run_mcmc(KEY, prior, X, y, 2, 50_001, thin=2, keep_draws=False, progress=True)
-    mean, std = closed_form(blr.update(prior, X, y))
+    mean, std = closed_form(1.0, 3.0, 2.0, X, y)
     assert draws.status == 0 and draws.beta is None
     assert (np.abs(draws.mean - mean) < 4 * draws.mcse).all()
     np.testing.assert_allclose(draws.mcse, std / 100_000**0.5, rtol=0.15)
@@ -73,12 +67,14 @@ def lowered(prior, **options):
     return run.trace(KEY, prior, X, y).lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.slow
 def test_no_array_grows_with_the_draws_when_only_summaries_are_kept():
     text = lowered(LAPLACE, num_draws=10**8, keep_draws=False)
     shapes = set(re.findall(r"tensor<((?:\d+x)+)", text))
     assert max(np.prod([int(k) for k in shape[:-1].split("x")]) for shape in shapes) < 10**6
 
 
+@pytest.mark.slow
 def test_a_float32_program_has_no_float64_and_pins_its_products(x64):
     errors = blr.student_t_errors(dist.Gamma(2.0, 0.1))
     text = lowered(blr.independent([dist.HalfNormal(), lambda b: -b * b], row_precision=errors))
@@ -104,11 +100,10 @@ def test_independence_proposal_in_metropolis_step(rng):
     start = blr.metropolis_init(density.initial_position, density)
     positions, rates = jax.lax.scan(move, start, jax.random.split(KEY, 5000))[1]
     assert rates.mean() > 0.9
-    assert_moments(
-        np.column_stack(density.constrain(positions)), *closed_form(blr.update(prior, X, y))
-    )
+    assert_moments(np.column_stack(density.constrain(positions)), *closed_form(0.1, 3.0, 2.0, X, y))
 
 
+@pytest.mark.slow
 def test_mode_agrees_with_scipy_and_flags_a_bad_member(rng):
     X, y = simulate(rng, 30, 3, (3,))
     y[1] = y[1] / 20

@@ -1,15 +1,20 @@
-"""The lasso and the horseshoe with the defaults, against quadrature over the prior scales."""
+"""The lasso and the horseshoe against quadrature over the prior scales, NUTS and their priors."""
 
 import functools
+import re
 
 import jax
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 
 import jaxblr as blr
 from jaxblr import Status
-from tests.mcmc.oracles import KEY, compilations, pick
+from jaxblr.interop import numpyro_models
+from jaxblr.selection.shrinkage.scales import FAMILIES as LAWS
+from tests.mcmc.oracles import KEY, compilations, least_p_value, nuts, pick
 
 N = 60
 FAMILIES = ["horseshoe", pytest.param("lasso", marks=pytest.mark.slow)]
@@ -100,11 +105,11 @@ def probabilities(family, at, X, y, w, mask, scale, a, b):
     inverse, target = inverse.reshape(-1, 3, 3)[keep], upper[..., :3, 3].reshape(-1, 3, 1)[keep]
     squares = squares.reshape(-1, 1, 1)[keep]
     widths = np.sqrt(squares / df * np.sum(inverse**2, -1, keepdims=True))
-    given = stats.t.cdf(at[:3], df, inverse @ target, widths), stats.chi2.sf(squares / at[3], df)
+    below = stats.t.cdf(at[:3], df, inverse @ target, widths), stats.chi2.sf(squares / at[3], df)
     tau *= np.sum(local @ likelihood * local, 1)
     return np.vstack(
         [
-            np.average(np.concatenate(given, 1), 0, weights[keep]),
+            np.average(np.concatenate(below, 1), 0, weights[keep]),
             np.interp(np.log(at[4]), np.log(grid), (tau.cumsum() - tau / 2) / tau.sum()),
         ]
     )
@@ -142,3 +147,97 @@ def test_other_data_and_prior_values_compile_nothing_and_touch_no_neighbour():
     assert not seen
     np.testing.assert_array_equal(draws.beta[0], before["plain"].beta)
     assert not np.array_equal(draws.beta[0], draws.beta[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["horseshoe", "lasso"])
+def test_agrees_with_nuts_on_the_reference_model(family, unoptimised):
+    X, y, w, mask, scale, *_ = GOOD["precisions"]
+    model = functools.partial(getattr(numpyro_models, f"{family}_model"), precision=w, mask=mask)
+    found = nuts(model, getattr(blr, family)(scale), X, y, target_accept_prob=0.95)
+    theirs = np.column_stack([found[name] for name in ("beta", "sigma2", "global_scale")])
+    draws = runs(family)["precisions"]
+    ours = np.column_stack([*draws.params, draws.global_scale.ravel()])
+    assert stats.ks_2samp(ours, theirs).statistic.max() < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "flat", "options"),
+    [("horseshoe", 0, {}), ("lasso", 3, {"unpenalised": 3, "standardise": False})],
+)
+def test_calibration_with_more_columns_than_rows(family, flat, options, rng, unoptimised):
+    sets, n, p, scale = 400, 6, 10, 0.3
+    X = rng.normal(size=(sets, n, p)) + rng.normal(size=(sets, n, 1))
+    X[..., 0], X[..., 2] = 1, X[..., 1] + rng.normal(size=(sets, n)) / 10
+    sigma2, tau = 2 / rng.gamma(3, size=sets), scale * np.abs(rng.standard_cauchy(sets))
+    z = rng.laplace(size=(sets, p))
+    if family == "horseshoe":
+        z = rng.normal(size=(sets, p)) * rng.standard_cauchy((sets, p))
+        z[:, 1:] /= X[..., 1:].std(1)
+    beta = (sigma2**0.5 * tau)[:, None] * z
+    # Under a flat prior, the rank of any value is uniform.
+    beta[:, flat] = 5
+    y = (X @ beta[..., None])[..., 0] + sigma2[:, None] ** 0.5 * rng.normal(size=(sets, n))
+
+    def quantities(beta, sigma2, tau):
+        misfit = np.sum((y[:, None] - beta @ X.mT) ** 2, -1) / sigma2
+        return np.stack([*np.moveaxis(beta, -1, 0), sigma2, tau, misfit])
+
+    def p_value(scale):
+        prior = getattr(blr, family)(scale, a=3.0, b=2.0, **options)
+        draws = blr.run_mcmc(KEY, prior, X, y, 1, 19, thin=12, num_warmup=48, progress=False)
+        usable = np.asarray(draws.status) == Status.NOT_CONVERGED
+        assert usable.mean() > 0.99
+        found = quantities(*(np.asarray(x)[:, 0] for x in (*draws[:2], draws.global_scale)))
+        truth = quantities(beta[:, None], sigma2[:, None], tau[:, None])
+        return least_p_value(found[:, usable], truth[:, usable])
+
+    assert p_value(scale) > 0.001
+    # The test has the power to tell a wrong prior. The cheaper kernel shows that for both.
+    assert family == "horseshoe" or p_value(4 * scale) < 1e-6
+
+
+def test_a_wide_design_makes_nothing_of_size_p_by_p():
+    n, p = 30, 5000
+    X = np.ones((n, p), np.float32)
+    run = jax.jit(functools.partial(blr.run_mcmc, num_chains=1, num_draws=8))
+    traced = run.trace(KEY, blr.horseshoe(), X, X[:, 0])
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    for shape in set(re.findall(r"tensor<((?:\d+x)+)", text)):
+        assert sum(int(size) > p - 2 for size in shape[:-1].split("x")) <= 1, shape
+    assert all("HIGHEST" in line for line in text.splitlines() if "dot_general" in line)
+
+
+@given(st.floats(-8, 8), st.floats(-8, 8), st.floats(-4, 4))
+def test_a_move_of_the_global_scale_is_reversible_with_its_stated_gain(log_theta, log_tau, step):
+    with jax.enable_x64(True):
+        theta, tau, follow = np.exp(log_theta), np.exp(log_tau), LAWS["horseshoe"].follow
+        (moved, gain), (slope, _) = jax.jvp(lambda x: follow(x, x / tau, step), (theta,), (1.0,))
+        back = follow(moved, moved / (tau * np.exp(step)), -step)[0]
+        new, old = stats.halfcauchy.logpdf([moved, theta], 0, [tau * np.exp(step), tau])
+        assert float(back) == pytest.approx(theta, rel=1e-8)
+        assert float(gain) == pytest.approx(new - old + np.log(slope), abs=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"scale": 0.0}, ValueError, "positive"),
+        ({"a": -1.0}, ValueError, "non-negative"),
+        ({"b": "1"}, TypeError, "number"),
+        ({"unpenalised": [True, False]}, TypeError, "column numbers"),
+        ({"unpenalised": 2}, ValueError, "2 columns"),
+        ({"unpenalised": [0, -1]}, ValueError, "nothing to shrink"),
+    ],
+)
+def test_bad_arguments_are_named(options, error, words):
+    with pytest.raises(error, match=words):
+        blr.run_mcmc(KEY, blr.lasso(**options), np.ones((5, 2)), np.ones(5))
+
+
+def test_a_missing_intercept_and_a_request_for_a_density_are_explained():
+    with pytest.raises(ValueError, match="not an intercept"):
+        run("horseshoe", [ALL["no intercept"]] * len(ALL))
+    with pytest.raises(TypeError, match="Use run_mcmc"):
+        blr.logdensity(blr.horseshoe(), np.ones((5, 2)), np.ones(5))
