@@ -90,6 +90,25 @@ def log_density(xp, belief, beta):
     return constant - log_root - (a + p / 2) * xp.log1p(squares / (2 * a))
 
 
+def predictive_log_density(xp, belief, Z, y):
+    mean, V, a, b = belief
+    spread = Z @ V @ Z.mT + xp.eye(Z.shape[-2], dtype=Z.dtype)
+    return log_density(xp, ((Z @ mean[..., None])[..., 0], spread, a, b), y)
+
+
+def g_posterior(xp, X, y, g):
+    """The mean and b under Zellner's prior."""
+    A, cross, squares, _ = gram(xp, X, y, None)
+    mean = _solve(xp, A, cross[..., None])[..., 0] * (g / (1 + g))
+    return mean, (squares - (cross * mean).sum(-1)) / 2
+
+
+def forget(xp, sums, factor):
+    """The mean, from XᵀX and Xᵀy."""
+    A, cross = (factor * part for part in sums)
+    return _solve(xp, A + xp.eye(A.shape[-1], dtype=A.dtype), cross[..., None])[..., 0]
+
+
 def log_joint(xp, beta, X, y, mask):
     """At σ² = 1."""
     terms = (y - (X @ beta[..., None])[..., 0]) ** 2 + float(np.log(2 * np.pi))

@@ -66,25 +66,14 @@ def jobs(p, dtype):
     def updated(X, y, mask):
         return blr.update(prior, X, y, mask=mask)
 
-    def in_halves(X, y, mask):
-        half = X.shape[-2] // 2
-        parts = (
-            blr.compress(X[..., s, :], y[..., s], mask=None if mask is None else mask[..., s])
-            for s in (slice(half), slice(half, 2 * half))
-        )
+    def in_halves(*halves):
+        parts = (blr.compress(X, y, mask=mask) for X, y, mask in halves)
         return mean_and_b(blr.condition(prior, blr.merge(*parts)))
-
-    def even(peer):
-        def cut(xp, X, y, mask):
-            n = X.shape[-2] // 2 * 2
-            return peer(xp, X[..., :n, :], y[..., :n], None if mask is None else mask[..., :n])
-
-        return cut
 
     solvers, t = (by_hand.normal_equations, by_hand.qr), ("loc", "scale", "df", "y")
     return {
         "update": on_data(lambda *a, mask: mean_and_b(updated(*a, mask)), *solvers),
-        "compress, merge, condition": on_data(in_halves, *map(even, solvers)),
+        "compress, merge, condition": (in_halves, ("first", "second"), solvers, data),
         "log_evidence": on_data(partial(blr.log_evidence, prior), by_hand.evidence),
         "update, coefficients, interval": on_data(
             lambda *a, mask: blr.coefficients(updated(*a, mask)).interval(), by_hand.intervals
@@ -138,6 +127,24 @@ def jobs(p, dtype):
             [partial(by_hand.loo, mask=None)],
             data[:2],
         ),
+        "g_prior, update": (
+            lambda X, y: mean_and_b(blr.update(blr.g_prior(X, 10.0), X, y)),
+            data[:2],
+            [partial(by_hand.g_posterior, g=10)],
+            data[:2],
+        ),
+        "forget": (
+            lambda nig: blr.forget(nig, prior, 0.9).mean,
+            ("nig",),
+            [partial(by_hand.forget, factor=0.9)],
+            ("gram",),
+        ),
+        "joint_predict, log_prob": (
+            lambda nig, Z, z: blr.joint_predict(nig, Z).log_prob(z),
+            ("nig", "Z", "z"),
+            [by_hand.predictive_log_density],
+            ("belief", "Z", "z"),
+        ),
     }
 
 
@@ -154,7 +161,14 @@ def inputs(case):
     betas, sigma2s = by_hand.sample(np, belief, min(case.p, DRAWS))
     found = {"belief": belief, "loc": loc, "scale": scale, "df": 2 * belief[2][:, None]}
     found |= {"beta": betas[:, 0], "betas": betas, "sigma2s": sigma2s}
-    return jax.tree.map(lambda x: x.astype(case.dtype), found) | {"X": X, "y": y, "mask": mask}
+    found |= {"gram": by_hand.gram(np, X.astype(float), y.astype(float), mask)[:2]}
+    found |= {"Z": X[:, : 2 * case.p], "z": y[:, : 2 * case.p]}
+    first, second = (
+        jax.tree.map(lambda x, rows=rows: x[:, rows].copy(), (X, y, mask))
+        for rows in (slice(case.n // 2), slice(case.n // 2, None))
+    )
+    data = {"X": X, "y": y, "mask": mask, "first": first, "second": second}
+    return jax.tree.map(lambda x: x.astype(case.dtype), found) | data
 
 
 def measure(name, case):
