@@ -86,10 +86,24 @@ def test_a_row_does_not_inform_its_own_predictive(seed, size, reach):
 @pytest.mark.slow
 def test_more_columns_than_rows_and_a_known_variance(rng):
     X, y = regression(rng, 7, 12, dtype=np.float32)
-    found = blr.loo(blr.nig(np.zeros(12), 300.0, 2, 1), X, y, sigma2=0.5)
-    inverse = np.linalg.inv(np.eye(7) + 300 * X.astype(float) @ X.T.astype(float))
-    slack = np.diag(inverse)
-    assert_refits(found, (y - inverse @ y / slack, np.sqrt(0.5 / slack), np.full(7, np.inf)), 2e-3)
+    V = np.float32([1, 300, 1e6])[:, None, None] * np.eye(12, dtype=np.float32)
+    found = blr.loo(blr.nig(np.zeros(12), V, 2, 1), X, y, sigma2=0.5)
+    inverse = np.linalg.inv(np.eye(7) + X.astype(float) @ V @ X.T.astype(float))
+    slack = np.diagonal(inverse, 0, 1, 2)
+    exact = y - inverse @ y / slack, np.sqrt(0.5 / slack), np.full((3, 7), np.inf)
+    assert_refits(found, exact, 2e-3)
+
+
+@pytest.mark.slow
+def test_hard_rows_of_a_wide_design_in_float32(rng, strict):
+    X, y = regression(rng, N, 10, (B,), np.float32)
+    w, mask = np.float32(rng.uniform(0.5, 3, N)), np.arange(N) != 2
+    y[0, 3], X[1, 4, 1], X[2, :, 1] = 1e7, 3e4, 1990 + 2 * np.arange(N)
+    X[3, :, 1], X[4, :, 2], X[:, 2] = X[3, :, 3] + 0.02 * X[3, :, 1], np.arange(N) == 9, np.nan
+    found = blr.loo(blr.reference_prior(10), X, y, precision=w, mask=mask)
+    for k in (0, 1, 2, 3, 5):
+        assert_refits(found[k, mask], refits(X[k, mask], y[k, mask], w=w[mask]), 5e-3)
+    assert np.flatnonzero(np.isnan(found.scale[4])).tolist() == [2, 9]
 
 
 @pytest.mark.slow
