@@ -66,6 +66,19 @@ def cell(column: pd.Series, position: int) -> str:
     return f"Column {quoted(column.name)}, row {column.index[position]}: {value}"
 
 
+def _are_plain_numbers(text: pa.Array) -> bool:
+    """The usual case, which a cast tells several times faster than a pattern."""
+    try:
+        return bool(np.isfinite(pc.cast(text, pa.float64())).all())
+    except pa.ArrowInvalid:
+        return False
+
+
+def _look_numeric(text: pa.Array) -> bool:
+    """Whether half of the values do, or half of the distinct ones."""
+    return any(_matches(some, _LIKE_A_NUMBER).mean() >= 0.5 for some in (text, text.unique()))
+
+
 def kind_of(column: pd.Series, style: Style, may_be_factor: bool) -> Kind | None:
     """What a column holds, or None if it is empty.
 
@@ -89,10 +102,10 @@ def kind_of(column: pd.Series, style: Style, may_be_factor: bool) -> Kind | None
     if style.date_format and _parse_dates(filled[:100], style).notna().mean() > 0.5:
         return "date"
     if may_be_factor:
-        numeric = _matches(filled, _LIKE_A_NUMBER)
-        if numeric.mean() < 0.5 and _matches(filled.unique(), _LIKE_A_NUMBER).mean() < 0.5:
+        if not (_are_plain_numbers(filled) or _look_numeric(filled)):
             return "factor"
-        if (padded := _matches(text, r"^0\d+$")).any():
+        codes = pc.any(pc.and_(pc.starts_with(filled, "0"), pc.ascii_is_decimal(filled))).as_py()
+        if codes and (padded := _matches(text, r"^0\d+$")).any():
             raise InputError(
                 f"{cell(column, int(padded.argmax()))} may be a code or a number. Write "
                 f"C({column.name}) for a factor, or I({column.name}) for a number."

@@ -43,7 +43,7 @@ def _tuned_ridge(statistics: Statistics, design: Design) -> tuple[NIG, np.ndarra
     return per_set(tune, statistics, lambda sets: (take(statistics, sets),))
 
 
-def _shared(statistics: Statistics, design: Design, kind: str) -> tuple[NIG, np.ndarray]:
+def _shared(statistics: Statistics, design: Design, kind: Any) -> tuple[NIG, np.ndarray]:
     """One prior for each response, from all of its groups."""
     responses = len(design.responses)
     if statistics.batch_shape[0] < 2 * responses:

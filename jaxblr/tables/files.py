@@ -123,17 +123,20 @@ def _header(file: File, expected: Collection[str]) -> tuple[int, str, list[str]]
         raise InputError(f"{quoted(file.path)} is empty.")
     wanted = set(map(folded, expected))
     lines = itertools.islice(enumerate(start.split("\n", _HEADER_LINES)), _HEADER_LINES)
-    options = [
-        (number, sep, next(csv.reader([line], delimiter=sep, skipinitialspace=sep != " ")))
-        for number, line in lines
-        if line.strip()
-        for sep in file.sep or _SEPARATORS
-    ]
 
     def merit(option: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
         number, _, names = option
         return len(wanted.intersection(map(folded, names))), len(names) > 1, -number, len(names)
 
+    options: list[tuple[int, str, list[str]]] = []
+    for number, line in lines:
+        own = [
+            (number, sep, next(csv.reader([line], delimiter=sep, skipinitialspace=sep != " ")))
+            for sep in (file.sep or _SEPARATORS if line.strip() else "")
+        ]
+        options += own
+        if any(merit(option)[:2] == (len(wanted), True) for option in own):
+            break
     best = max(options, key=merit, default=(0, ",", []))
     if wanted and not merit(best)[0]:
         if "\0" in start:

@@ -189,8 +189,8 @@ def _inclusion(fit: "Fit", sets: list[int], terms: Any) -> Any:
     found = fit.inclusion()["probability"].to_numpy().reshape(-1, len(known))[sets]
     if np.isnan(found).all():
         raise InputError("Every fit is flagged, so there is nothing to plot.")
-    order = _places(terms, known) if terms else np.argsort(-np.nanmean(found, 0), kind="stable")
-    order = order if terms else _first(order.tolist(), "terms", _LABELLED)  # type: ignore[union-attr]
+    likeliest = np.argsort(-np.nanmean(found, 0), kind="stable").tolist()
+    order = _places(terms, known) if terms else _first(likeliest, "terms", _LABELLED)
     labels = [_text(known[j], 32) + " (always)" * (known[j] in fit.prior.always) for j in order]
     found, title = found[:, order], "posterior probability of inclusion"
     if len(sets) == 1:

@@ -37,7 +37,7 @@ class Accumulator:
         self._layout = choose_layout(runs.sizes, p, self._layout)
         X = np.ascontiguousarray(rows.X)
         for k, (y, present) in enumerate(zip(rows.y, rows.present, strict=True)):
-            own = numerics.Rows(X, y, rows.precision, present)
+            own = numerics.Rows(X, y, rows.precision, present)  # type: ignore[arg-type]
             found = fold_groups(own, runs, nothing(p, X.dtype), _PROGRAMS, self._layout)
             self._parts.append((runs.group * responses + k, found))
         # Merging waits until it has as much new to do as old to copy.
