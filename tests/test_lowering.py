@@ -119,6 +119,16 @@ def test_other_paths_lower_cleanly():
     check(with_gradient(call), jnp.ones((B, N, P)), jnp.ones((B, N)))
 
 
+@pytest.mark.slow
+def test_chains_over_models_and_their_predictions_lower_cleanly():
+    def call(X, y):
+        found = blr.average_models(X, y, "hyper-g", method="sample", groups=[0, *range(P - 1)])
+        wide = blr.loo(blr.reference_prior(P), X[:, : P + 3], y[:, : P + 3])
+        return found.predict(X).interval(), wide.scale
+
+    check(call, jnp.ones((B, N, P)), jnp.ones((B, N)))
+
+
 def test_exact_inference_survives_export(rng):
     pytest.importorskip("flatbuffers")
     X, y = regression(rng, 23, 2, (B,), np.float32)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -146,7 +145,7 @@ def _average(
     )
     key = jax.random.key(0) if key is None else key
 
-    def one(number: Array, data: tuple[Centred, Array], priors: tuple) -> ModelAverage:
+    def one(number: Array, data: tuple[Centred, Array], priors: tuple[Any, Array]) -> ModelAverage:
         return _average_one(jax.random.fold_in(key, number), *data, *priors, plan)
 
     if not batch:
@@ -176,7 +175,7 @@ def _average_one(
     else:
         scorer = make_scorer(data, g, log_prior, 2**free)
         found = enumerate_models(data, scorer, *sizes)
-    above = g.a - 2 if isinstance(g, HyperG) else g
+    above = jnp.asarray(g.a) - 2 if isinstance(g, HyperG) else g
     valid = (((above > 0) & (above < jnp.inf)) | (data.count == 0)) & ~jnp.isnan(log_prior[0])
     status = first_failure(
         (~valid, Status.BAD_PRIOR),
@@ -213,7 +212,6 @@ def _report(
     mean, answered = units * moments.mean, (status == 0) | (status == Status.NOT_CONVERGED.value)
     exists = answered & (found.best_log_weight > -jnp.inf)
     log_prior = scorer.log_prior[found.best.sum(-1)]
-    shown = partial(jnp.where, answered)
     numbers = {
         "inclusion": layout.per_column(jnp.minimum(moments.inclusion, 1)),
         "mean": mean[:-1],
@@ -231,7 +229,7 @@ def _report(
     }
     nothing = jnp.full_like(unit, jnp.nan)
     return ModelAverage(
-        **{name: shown(value, jnp.nan) for name, value in numbers.items()},
+        **{name: jnp.where(answered, value, jnp.nan) for name, value in numbers.items()},
         best_models=layout.per_column(found.best) & exists[:, None],
         status=status,
         data=data,

@@ -153,7 +153,8 @@ def _fold(
     levels: list[list[list[_Share]]], masses: Float[Array, "2 models"], variance: Array
 ) -> tuple[Array, Array]:
     """Undo the doubling. The first masses give inclusion, and the second weigh the variances."""
-    inclusion, within = [], jnp.zeros_like(variance)
+    inclusion: list[Array] = []
+    within = jnp.zeros_like(variance)
     for branches in reversed(levels):
         without, with_it = jnp.split(masses, 2, 1)
         masses = without + with_it

@@ -162,8 +162,8 @@ def _rank(
     n, groups = models.shape
     salts = np.random.default_rng(0).integers(0, 2**32, (2, 1, groups), np.uint32)
     names = jnp.where(models[None], salts, 0).sum(-1, dtype=jnp.uint32)
-    *names, order = lax.sort((*names, jnp.arange(n, dtype=jnp.int32)), num_keys=2)
-    new = jnp.append(True, (jnp.diff(names[0]) != 0) | (jnp.diff(names[1]) != 0))
+    first, second, order = lax.sort((*names, jnp.arange(n, dtype=jnp.int32)), num_keys=2)
+    new = jnp.append(True, (jnp.diff(first) != 0) | (jnp.diff(second) != 0))
     model = jnp.cumsum(new, dtype=jnp.int32) - 1
     log_weights, shares, early = log_weights[order], shares[order], order < n // 2
     halves = jnp.stack([early, ~early])

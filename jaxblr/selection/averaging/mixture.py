@@ -12,6 +12,7 @@ from jaxblr.numerics import student_t
 from jaxblr.numerics.batching import select
 from jaxblr.numerics.floats import einsum, join
 from jaxblr.numerics.solve import solve_rows
+from jaxblr.selection.averaging.blocks import triangle_of
 from jaxblr.selection.averaging.subsets import Centred
 from jaxblr.selection.averaging.weights import HyperG, Shrinkage, make_scorer
 
@@ -121,8 +122,7 @@ def fit_models(
     order = jnp.argsort(~models, -1)[:, :k].astype(jnp.int32)
     used = jnp.arange(k, dtype=jnp.int32)[None] < size[:, None]
     stacked = join(data.root.T[order].mT, data.root[None, :, p])
-    # The row of zeros makes the matrix no wider than tall, as the derivative of QR needs.
-    whole = jnp.linalg.qr(jnp.pad(stacked, ((0, 0), (0, 1), (0, 0))), mode="r")
+    whole = jax.vmap(triangle_of)(stacked)
     target = jnp.where(used, whole[:, :k, k], 0)
     excess = jnp.where(used, 0, whole[:, :k, k] ** 2).sum(-1) + whole[:, k, k] ** 2
     identity = jnp.eye(k, dtype=whole.dtype)[None]

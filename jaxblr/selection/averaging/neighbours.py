@@ -161,7 +161,7 @@ class Walk(NamedTuple):
         """For groups of one size: the squares that dropping adds, those that adding leaves, and
         whether adding makes the model deficient."""
 
-        def one(carry: tuple[Array, ...], at: tuple[Array, Array]) -> tuple[tuple, tuple]:
+        def one(carry: tuple, at: tuple) -> tuple[tuple, tuple]:
             block, fitted, left = carry
             v, own = block[:, at[0]], fitted[at[0]]
             square = (v**2).sum(0)
@@ -181,6 +181,10 @@ class Walk(NamedTuple):
             dropped, left, square = (x[members[0]] for x in (fitted**2 * inverse, left, square))
             return dropped, left, self._is_zero(square, members[0])
         block = vectors[:, members]
-        start = block, fitted[members], jnp.broadcast_to(residual[:, None], block[:, 0].shape)
+        start: tuple = (
+            block,
+            fitted[members],
+            jnp.broadcast_to(residual[:, None], block[:, 0].shape),
+        )
         (*_, left), (dropped, zero) = lax.scan(one, start, (jnp.arange(size), members))
         return dropped.sum(0), (left**2).sum(0), zero.any(0)
