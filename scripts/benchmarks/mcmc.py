@@ -125,7 +125,10 @@ def compare(case, ours, peers):
         gap = np.max(np.abs(mean[:sets] - their_mean) / np.hypot(error[:sets], their_error))
         if not gap < 6:
             raise AssertionError(f"{case}: jaxblr and {name} differ by {gap:.1f} standard errors")
-        ratios.append(f"{rate / (their_ess.mean() / seconds):.1f}x {name} ({seconds:.3g} s)")
+        # Against a peer whose chain stuck, the ratio is a bound: as if its draws were independent.
+        stuck = not their_ess.any()
+        ratio = rate * seconds / (CHAINS * DRAWS if stuck else their_ess.mean())
+        ratios.append(f"{ratio:.1f}x {name} ({seconds:.3g} s{', stuck' * stuck})")
     print(f"  {case:34} {rate:,.0f} a second ({ours[0]:.3g} s) | {', '.join(ratios)}", flush=True)
 
 
@@ -152,7 +155,9 @@ def against_nuts(name, prior, sets, n, p, small, df=np.inf):
         name, prior, sets, n, p = "Laplace", LAPLACE, 1, 200, 4
     X, y = simulate(sets, n, p, df)
     samplers = {"NumPyro": numpyro_nuts}
-    samplers |= {"BlackJAX": blackjax_nuts} if not small and installed("blackjax") else {}
+    # On long data both spend all their time in the same gradient, so one of them is enough.
+    if not small and n < LONG and installed("blackjax"):
+        samplers["BlackJAX"] = blackjax_nuts
     ours = timed(functools.partial(run_ours, prior), X, y)
     if jax.default_backend() == "cpu":
         # Part of a large batch fills a CPU. Under vmap, more chains only make NUTS wait longer.
