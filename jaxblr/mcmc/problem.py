@@ -86,11 +86,12 @@ def prepare(prior: Prior, rows: Rows) -> Problem:
     return Problem(prior, squares, None if prior.row_precision is None else rows, code)
 
 
-def first_failure(*failures: tuple[Array, Any]) -> Int[Array, "..."]:
+def first_failure(*failures: tuple[ArrayLike, Any]) -> Int[Array, "..."]:
     """The code that goes with the first condition that holds, or 0."""
     code = jnp.zeros((), jnp.int32)
     for failed, status in reversed(failures):
-        code = jnp.where(*aligned(jnp.asarray(failed), jnp.int32(status), code))
+        holds, new, old = aligned(jnp.asarray(failed), jnp.int32(status), code)
+        code = jnp.where(holds, new, old)
     return code
 
 

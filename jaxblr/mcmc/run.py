@@ -84,7 +84,7 @@ def run_mcmc(
         raise ValueError(f"method must be one of {get_args(Method)}, not {method!r}")
     if return_row_precision and getattr(prior, "row_precision", None) is None:
         raise ValueError("return_row_precision needs a prior with unknown row_precision")
-    if state is not None and not isinstance(state, getattr(prior, "state_type", ChainState)):
+    if state is not None and type(state) is not getattr(prior, "state_type", ChainState):
         raise TypeError("state must be the .state of an earlier run with this prior")
     settings = Settings(
         _count("num_chains", num_chains, 1) if state is None else state.position.shape[-1],

@@ -90,7 +90,6 @@ def nuts_chains(nuts, key, model, arguments, centre=None):
     return [found[name] for name in ("beta", "sigma2", "global_scale") if name in found]
 
 
-@functools.cache
 def with_nuts(nuts, prior, at_least_squares):
     """A jitted function from a batch to the draws of NUTS on the reference model."""
 
@@ -150,9 +149,13 @@ def run_ours(prior, X, y):
 
 
 def against_nuts(name, prior, sets, n, p, small, df=np.inf):
-    if small:
-        # Compilation is all the cost, so every job runs the same problem.
-        name, prior, sets, n, p = "Laplace", LAPLACE, 1, 200, 4
+    # Compilation is all the cost of a small run, so its jobs share one problem.
+    case = ("Laplace", LAPLACE, 1, 200, 4, np.inf) if small else (name, prior, sets, n, p, df)
+    compare(*measured(*case, small))
+
+
+@functools.lru_cache(1)
+def measured(name, prior, sets, n, p, df, small):
     X, y = simulate(sets, n, p, df)
     samplers = {"NumPyro": numpyro_nuts}
     # On long data both spend all their time in the same gradient, so one of them is enough.
@@ -165,7 +168,7 @@ def against_nuts(name, prior, sets, n, p, small, df=np.inf):
     peers = {
         peer: timed(with_nuts(nuts, prior, n >= LONG), X, y) for peer, nuts in samplers.items()
     }
-    compare(f"{name}, {sets} of {n} x {p}", ours, peers)
+    return f"{name}, {sets} of {n} x {p}", ours, peers
 
 
 def single(small):

@@ -173,7 +173,7 @@ class Kernel(NamedTuple):
         sigma, change = self._draw(fit, theta, noise.chi2[0], noise.leading[0])
         if wide:
             small = jax.tree.map(chosen, (columns, gram, residual))
-            sigma, change, theta = self._repeat(noise, *small, gamma, tau, (sigma, change, theta))
+            sigma, change, theta = self._repeat(noise, small, gamma, tau, (sigma, change, theta))
             gamma, bulk = gamma + change, bulk * chosen(by)[:, None]
             left = design.target[None] - einsum("rk,ck->cr", self.columns, gamma)
             scaled = sigma[:, None] * noise.bulk[0], sigma[:, None] * noise.bulk[1]
@@ -208,9 +208,7 @@ class Kernel(NamedTuple):
     def _repeat(
         self,
         noise: Noise,
-        columns: Array,
-        gram: Array,
-        residual: Array,
+        small: tuple[Array, Array, Array],
         gamma: Array,
         tau: Array,
         first: tuple[Array, Array, Array],
@@ -218,7 +216,7 @@ class Kernel(NamedTuple):
         """Move σ and the leading columns, with the bulk still integrated out."""
         if noise.leading_local is None:
             return first
-        base = self._base(tau, self.leading)
+        (columns, gram, residual), base = small, self._base(tau, self.leading)
 
         def again(carry: tuple[Array, Array, Array], noise: tuple) -> tuple[tuple, None]:
             sigma, change, theta = carry

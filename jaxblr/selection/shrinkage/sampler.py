@@ -76,8 +76,8 @@ class Gibbs(Sampler):
 
     def _member(self, key: Array, number: Array, use: Any) -> tuple[Array, Design, Original]:
         """One data set, and its key for each `use`."""
-        parts = jax.tree.map(lambda x: x[number], (self.problem.design, self.problem.original))
-        return jax.random.fold_in(jax.random.fold_in(key, number), use), *parts
+        design, original = jax.tree.map(lambda x: x[number], self.problem[:2])
+        return jax.random.fold_in(jax.random.fold_in(key, number), use), design, original
 
     def begin(
         self, key: PRNGKeyArray, number: Array, state: Any, settings: Settings
