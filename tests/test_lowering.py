@@ -21,7 +21,7 @@ FUNCTIONS = [
     name
     for layer in (exact, mcmc, selection)
     for name in layer.__all__
-    if inspect.isfunction(getattr(layer, name))
+    if not inspect.isclass(getattr(layer, name))
 ]
 # On CUDA, these form Q, pivot or decompose one matrix at a time from the host.
 HOST_LOOPS = "orgqr|ormqr|geqp3|gesvd_|gesvdp|gesdd"

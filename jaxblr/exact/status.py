@@ -1,10 +1,11 @@
 """Why a data set has no answer, and the test that decides it."""
 
 from enum import IntEnum
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxblr.numerics.batching import aligned
 from jaxblr.numerics.floats import largest
@@ -56,6 +57,15 @@ _MESSAGES = {
 }
 
 
+def first_failure(*failures: tuple[ArrayLike, Any]) -> Int[Array, "..."]:
+    """The code that goes with the first condition that holds, or 0."""
+    code = jnp.zeros((), jnp.int32)
+    for failed, status in reversed(failures):
+        holds, new, old = aligned(jnp.asarray(failed), jnp.int32(status), code)
+        code = jnp.where(holds, new, old)
+    return code
+
+
 def diagnose(
     triangle: Triangle,
     solution: Solution,
@@ -90,7 +100,7 @@ def diagnose(
     )
 
     singular = is_singular(collinearity)
-    failures = (
+    return first_failure(
         (jnp.isnan(a) | ~(given > 0) | jnp.isinf(given), Status.BAD_PRIOR),
         (~jnp.isfinite(log_weight), Status.BAD_PRECISION),
         (~jnp.isfinite(residual + size), Status.NONFINITE_INPUT),
@@ -98,7 +108,3 @@ def diagnose(
         (unknown & ((a <= 0) | ((residual == 0) & (count == 0))), Status.IMPROPER),
         (singular | ~precise, Status.IMPRECISE),
     )
-    code = jnp.zeros((), jnp.int32)
-    for failed, status in reversed(failures):
-        code = jnp.where(failed, jnp.int32(status), code)
-    return code

@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxblr.exact.status import Status
+from jaxblr.exact.status import Status, first_failure
 from jaxblr.mcmc.frame import Frame, product
 from jaxblr.mcmc.lines import Lines
-from jaxblr.mcmc.problem import first_failure, guess
+from jaxblr.mcmc.problem import guess
 from jaxblr.mcmc.scouts import Report, scout
 from jaxblr.mcmc.target import LogDensity
 from jaxblr.numerics.batching import select

@@ -10,10 +10,10 @@ from jax.scipy.linalg import block_diag
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxblr.exact.inputs import compiled
-from jaxblr.exact.status import Status
+from jaxblr.exact.status import Status, first_failure
 from jaxblr.mcmc.fitting import fit_frame
 from jaxblr.mcmc.joint import Prior
-from jaxblr.mcmc.problem import first_failure, logdensity
+from jaxblr.mcmc.problem import logdensity
 from jaxblr.mcmc.target import LogDensity, over_batch
 from jaxblr.numerics.floats import einsum, matvec
 from jaxblr.numerics.minimise import descend

@@ -14,7 +14,7 @@ from jaxblr.exact.belief import NIG, examine, shape_parameter
 from jaxblr.exact.inputs import check_rows, compiled
 from jaxblr.exact.posterior import update
 from jaxblr.exact.statistics import compress
-from jaxblr.exact.status import Status
+from jaxblr.exact.status import Status, first_failure
 from jaxblr.mcmc.densities import Density
 from jaxblr.mcmc.errors import mixture
 from jaxblr.mcmc.joint import Prior, check_prior
@@ -25,7 +25,7 @@ from jaxblr.mcmc.separate import Separate
 from jaxblr.mcmc.support import Allows, explore
 from jaxblr.mcmc.target import LogDensity, over_batch
 from jaxblr.mcmc.walls import Walls, log_bounds, walls
-from jaxblr.numerics.batching import Shape, aligned
+from jaxblr.numerics.batching import Shape
 from jaxblr.numerics.floats import diagonal, matvec, nonzero
 from jaxblr.numerics.rows import Rows
 from jaxblr.numerics.solve import inverse_columns
@@ -84,15 +84,6 @@ def prepare(prior: Prior, rows: Rows) -> Problem:
         sums = reshift(triangle, *map(jnp.zeros_like, (triangle.x_shift, triangle.y_shift))).sums
     squares = Gaussian(sums.factor, sums.target, sums.residual, count)
     return Problem(prior, squares, None if prior.row_precision is None else rows, code)
-
-
-def first_failure(*failures: tuple[ArrayLike, Any]) -> Int[Array, "..."]:
-    """The code that goes with the first condition that holds, or 0."""
-    code = jnp.zeros((), jnp.int32)
-    for failed, status in reversed(failures):
-        holds, new, old = aligned(jnp.asarray(failed), jnp.int32(status), code)
-        code = jnp.where(holds, new, old)
-    return code
 
 
 class Guess(NamedTuple):

@@ -63,7 +63,8 @@ def _shifted(triangle: Triangle, beta: Array) -> Float[Array, "*batch p"]:
 
 def _substitute(factor: Array, shifted: Array, rows: Rows, x_shift: Array) -> tuple[Array, Array]:
     columns = rows.shifted_columns(x_shift)
-    scale, white = 1 / diagonal(factor), []
+    scale = 1 / diagonal(factor)
+    white: list[Array] = []
     for j, column in enumerate(columns):
         known = sum(done * factor[..., k, j, None] for k, done in enumerate(white))
         white.append((column - known) * scale[..., j, None])
@@ -71,4 +72,4 @@ def _substitute(factor: Array, shifted: Array, rows: Rows, x_shift: Array) -> tu
         fitted = sum(column * shifted[..., j, None] for j, column in enumerate(columns))
     else:
         fitted = matvec(rows.shifted_X(x_shift), shifted)
-    return sum(part**2 for part in white), fitted
+    return jnp.asarray(sum(part**2 for part in white)), jnp.asarray(fitted)

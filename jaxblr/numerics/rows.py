@@ -10,7 +10,15 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxblr.numerics.batching import Selection, Shape, Tree, Window, even_size, take, with_rank
-from jaxblr.numerics.floats import join, matvec, nonzero, stack_rows, subtract_multiple, total
+from jaxblr.numerics.floats import (
+    einsum,
+    join,
+    matvec,
+    nonzero,
+    stack_rows,
+    subtract_multiple,
+    total,
+)
 from jaxblr.numerics.triangle import Centre, shift_rows
 
 
@@ -106,7 +114,11 @@ def residuals(rows: Rows, beta: Float[Array, "... p"]) -> Float[Array, "... n"]:
 
 @residuals.defjvp
 def _residuals_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return jax.jvp(lambda r, beta: r.weigh(r.y) - matvec(r.weigh(r.X), beta), primals, tangents)
+    def cleared(rows: Rows, beta: Array) -> Array:
+        # Under `vmap` over chains, this and its transpose stay matrix products.
+        return rows.weigh(rows.y) - einsum("...np,...p->...n", rows.weigh(rows.X), beta)
+
+    return jax.jvp(cleared, primals, tangents)
 
 
 class Source(NamedTuple):

@@ -86,7 +86,9 @@ def _groups(count, n, p):
     evens = {f"an even batch {k}": timings[k]._replace(result=None) for k in list(timings)[2:]}
     for order in ("sorted", "shuffled"):
         note = f"median {np.median(sizes):.0f} rows, largest {sizes.max():,}"
-        report(f"{count} groups of mean {n}, {order}", {"jaxblr": timings[order]} | evens, note=note)
+        report(
+            f"{count} groups of mean {n}, {order}", {"jaxblr": timings[order]} | evens, note=note
+        )
 
 
 def floor(small):

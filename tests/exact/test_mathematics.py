@@ -15,6 +15,8 @@ from tests.oracles import (
     regression,
 )
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 N, P = 23, 3
 
 

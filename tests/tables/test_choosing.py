@@ -11,7 +11,10 @@ from scipy import optimize, stats
 import jaxblr as blr
 from jaxblr.tables import DataWarning, InputError
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxblr.tables.DataWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::jaxblr.tables.DataWarning"),
+    pytest.mark.usefixtures("unoptimised"),
+]
 DATA = Path(__file__).parents[2] / "configs" / "data"
 FORMULA = "invest ~ value + capital"
 

@@ -7,7 +7,10 @@ import jaxblr as blr
 from jaxblr.tables import InputError
 from jaxblr.tables.sampled import Sampled
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxblr.tables.DataWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::jaxblr.tables.DataWarning"),
+    pytest.mark.usefixtures("unoptimised"),
+]
 FORMULA = "y ~ x + z"
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxblr.exact.inputs import batch_shape, check_rows, compiled
-from jaxblr.exact.status import Status
+from jaxblr.exact.status import Status, first_failure
 from jaxblr.mcmc.diagnostics import MIN_DRAWS
 from jaxblr.numerics.batching import Window, chunk_elements, map_windows, take, with_rank
 from jaxblr.selection.averaging.enumeration import depth, enumerate_models
@@ -21,7 +21,6 @@ from jaxblr.selection.averaging.subsets import (
     Layout,
     Survey,
     centre_rows,
-    first_failure,
     make_layout,
 )
 from jaxblr.selection.averaging.weights import (

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxblr.exact.status import Status
+from jaxblr.exact.status import Status, first_failure
 from jaxblr.numerics.absorb import absorb
-from jaxblr.numerics.batching import with_rank
 from jaxblr.numerics.floats import join, nonzero
 from jaxblr.numerics.rows import Rows
 from jaxblr.numerics.triangle import empty, with_batch_rank
@@ -114,15 +113,6 @@ def centre_rows(rows: Rows) -> tuple[Centred, Int[Array, "*batch"]]:
     parts = Centred(root / norms[..., None, :], *rest)
     whole_parts = (jnp.broadcast_to(x, batch + x.shape[len(batch) :]) for x in parts)
     return Centred(*whole_parts), jnp.broadcast_to(first_failure(*failures), batch)
-
-
-def first_failure(*failures: tuple[Array, Any]) -> Int[Array, "..."]:
-    """The status that goes with the first test that is true, or 0."""
-    rank = max(failed.ndim for failed, _ in failures)
-    code = jnp.zeros((1,) * rank, jnp.int32)
-    for failed, status in reversed(failures):
-        code = jnp.where(with_rank(failed, rank), jnp.asarray(status, jnp.int32), code)
-    return code
 
 
 def is_deficient(inflation: Array) -> Array:

@@ -10,9 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxblr.exact.inputs import batch_shape
 from jaxblr.exact.statistics import compress
-from jaxblr.exact.status import Status
+from jaxblr.exact.status import Status, first_failure
 from jaxblr.mcmc.parameters import Index, member
-from jaxblr.mcmc.problem import first_failure
 from jaxblr.numerics.floats import diagonal, einsum, join, nonzero
 from jaxblr.numerics.rows import Rows
 from jaxblr.numerics.solve import inverse_columns, is_singular
