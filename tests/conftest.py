@@ -33,6 +33,7 @@ def strict():
 def unoptimised(monkeypatch):
     """Halve the time that compilation takes, for tests of logic and not of rounding or size."""
     monkeypatch.setattr("jaxblr.mcmc.run._SHORT", 0)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)

@@ -98,7 +98,8 @@ def joint_coefficients(nig: NIG, *, sigma2: ArrayLike | None = None) -> Multivar
     found = examine(nig, sigma2)
     loc, root = found.solution.coefficients, covariance_root(nig).mT
     joint = _joint(loc, root, None, *noise_scale(found, sigma2))
-    return dataclasses.replace(joint, inverse=as_given(nig.triangle).factor)
+    given = as_given(with_batch_rank(nig.triangle, len(nig.batch_shape)))
+    return dataclasses.replace(joint, inverse=given.factor)
 
 
 @compiled()
