@@ -69,6 +69,15 @@ def test_compressed_groups_keep_the_promise_on_calendar_years(rng, tiles):
         assert_promise(found[g], X[group == g], y[group == g])
 
 
+@pytest.mark.parametrize("tiles", ["short"], indirect=True)
+def test_wide_groups_with_close_fits_keep_the_promise(rng, tiles):
+    group = np.repeat(np.arange(100), [2000, *rng.integers(30, 200, 99)])
+    X, y = regression(rng, len(group), 9, dtype=np.float32, centre=50, noise=0.01)
+    found = blr.update_groups(blr.reference_prior(9), X, y, group)
+    for g in (0, 1, 99):
+        assert_promise(found[g], X[group == g], y[group == g])
+
+
 @pytest.mark.parametrize(
     ("group", "count", "error", "message"),
     [
