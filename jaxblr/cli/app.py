@@ -171,9 +171,7 @@ def _use_compilation_cache() -> None:
     """JAX reads these when it is imported. The user's own settings win."""
     from platformdirs import user_cache_dir
 
-    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", user_cache_dir("jaxblr"))
-    if folder and "://" not in folder:
-        os.environ.setdefault("JAXBLR_PROGRAM_CACHE", os.path.join(folder, "traced"))
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", user_cache_dir("jaxblr"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 

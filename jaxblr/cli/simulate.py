@@ -10,7 +10,7 @@ import pandas as pd
 from jaxblr import exact
 from jaxblr.cli import terminal
 from jaxblr.cli.config import Simulate
-from jaxblr.numerics.batching import even_size
+from jaxblr.core.batching import even_size
 from jaxblr.tables import InputError
 from jaxblr.tables.problems import MAX_COLUMNS, MAX_NUMBERS, check_limit
 from jaxblr.tables.reports import checked_level

@@ -1,6 +1,7 @@
 """Exact inference under the Normal-Inverse-Gamma prior."""
 
-from jaxblr.exact.belief import NIG, Params, Status, status
+from jaxblr.core.status import Status
+from jaxblr.exact.belief import NIG, Params, status
 from jaxblr.exact.distributions import InverseGamma, MultivariateT, StudentT
 from jaxblr.exact.marginals import (
     coefficients,

@@ -9,17 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxblr.exact.inputs import batch_shape, check_columns, compiled
-from jaxblr.exact.status import Status, diagnose
-from jaxblr.numerics import gamma
-from jaxblr.numerics import triangle as triangles
-from jaxblr.numerics.batching import Shape, aligned, index_batch, with_rank
-from jaxblr.numerics.floats import diagonal, einsum, nonzero, total
-from jaxblr.numerics.solve import inverse_columns, is_singular, misfit, solve, unshift
-from jaxblr.numerics.special import LOG_2PI
-from jaxblr.numerics.triangle import Solution, Sums, Triangle
+from jaxblr.core.batching import Shape, aligned, index_batch, with_rank
+from jaxblr.core.floats import einsum, finite, nonzero, total, under_derivative
+from jaxblr.core.inputs import batch_shape, check_columns
+from jaxblr.core.programs import Memoised, compiled, exportable
+from jaxblr.core.status import Status
+from jaxblr.exact.verdict import verdict
+from jaxblr.linalg import triangle as triangles
+from jaxblr.linalg.solve import (
+    Solution,
+    covariance_root,
+    harmless,
+    is_singular,
+    misfit,
+    solve,
+)
+from jaxblr.linalg.triangle import Triangle
+from jaxblr.special import gamma
+from jaxblr.special.functions import LOG_2PI
 
 
+@exportable
 class Params(NamedTuple):
     """Values of the coefficients and of the noise variance."""
 
@@ -27,9 +37,9 @@ class Params(NamedTuple):
     sigma2: Float[Array, "..."]
 
 
-@jax.tree_util.register_dataclass
+@exportable
 @dataclass(frozen=True, eq=False, repr=False)
-class NIG:
+class NIG(Memoised):
     """β given σ² is N(mean, σ² V), and σ² is IG(a, b). Index it to pick data sets.
 
     Build one with `nig`, `reference_prior` or `g_prior`. It is held as a triangle, so it may be
@@ -63,6 +73,7 @@ class NIG:
         return _covariance(self)
 
     @property
+    @compiled()
     def a(self) -> Float[Array, "*batch"]:
         return jnp.broadcast_to(shape_parameter(self), self.batch_shape)
 
@@ -81,8 +92,9 @@ class NIG:
         check_columns("beta", beta.shape, self.num_coefficients)
         batch_shape(belief=self.batch_shape, beta=beta.shape[:-1], sigma2=sigma2.shape)
         found = examine(self)
+        triangle = without_nan(self.triangle)
         squares, sigma2, a, b, constant, free, status = aligned(
-            misfit(self.triangle, beta), sigma2, found.a, found.b, *log_constant(self), found.status
+            misfit(triangle, beta), sigma2, found.a, found.b, *log_constant(triangle), found.status
         )
         positive = jnp.where(sigma2 <= 0, 1, sigma2)
         log_sigma2 = jnp.log(positive)
@@ -101,6 +113,8 @@ class NIG:
 
     def astype(self, dtype: Any) -> "NIG":
         """The same belief in another floating type."""
+        if self.dtype == dtype:
+            return self
         return NIG(
             triangles.astype(self.triangle, dtype),
             self.initial_a.astype(dtype),
@@ -120,15 +134,7 @@ class NIG:
 
     def to_arrays(self) -> dict[str, Array]:
         """Named arrays to store, which `from_arrays` of this or any later version reads."""
-        t = self.triangle
-        low = {f"{name}_low": part for name, part in t.low._asdict().items()}
-        rest = {
-            "x_shift": t.x_shift,
-            "y_shift": t.y_shift,
-            "initial_a": self.initial_a,
-            "flat": self.flat,
-        }
-        return t.sums._asdict() | low | rest
+        return triangles.to_arrays(self.triangle) | {"initial_a": self.initial_a, "flat": self.flat}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, ArrayLike]) -> "NIG":
@@ -136,13 +142,8 @@ class NIG:
         stored = np.dtype(getattr(arrays["factor"], "dtype", float))
         if jax.dtypes.canonicalize_dtype(stored) != stored:
             raise ValueError("this belief is in float64: load it inside `jax.enable_x64(True)`")
-
-        def read(*names: str) -> list[Array]:
-            return [jnp.asarray(arrays[name]) for name in names]
-
-        sums, low = (Sums(*read(*(name + end for name in Sums._fields))) for end in ("", "_low"))
-        x_shift, y_shift, initial_a, flat = read("x_shift", "y_shift", "initial_a", "flat")
-        return cls(triangles.from_sums(sums, x_shift, y_shift, low), initial_a, flat)
+        rest = (jnp.asarray(arrays[name]) for name in ("initial_a", "flat"))
+        return cls(triangles.from_arrays(arrays), *rest)
 
     def __getitem__(self, key: Any) -> "NIG":
         rest = (index_batch(x, 0, self.batch_shape, key) for x in (self.initial_a, self.flat))
@@ -155,16 +156,21 @@ class NIG:
 
 
 class Examined(NamedTuple):
-    """A belief's solution, shape, scale and status. Nothing in it is masked."""
+    """A belief's solution, shape, scale, status and triangle.
+
+    Where the status is not 0, the rest mean nothing, and every result must be masked at the end.
+    Under a derivative they hold no NaN there, which would reach the other data sets.
+    """
 
     solution: Solution
     a: Float[Array, "*batch"]
     b: Float[Array, "*batch"]
     status: Int[Array, "*batch"]
+    triangle: Triangle
 
 
 def shape_parameter(nig: NIG) -> Float[Array, "*#batch"]:
-    initial, count = aligned(nig.initial_a, nig.triangle.sums.count)
+    initial, count = aligned(nig.initial_a, triangles.count(nig.triangle))
     return initial + count / 2
 
 
@@ -173,15 +179,24 @@ def examine(nig: NIG, sigma2: ArrayLike | None = None) -> Examined:
     known = None if sigma2 is None else jnp.asarray(sigma2, nig.dtype)
     if known is not None:
         batch_shape(belief=nig.batch_shape, sigma2=known.shape)
-    solution, a = solve(nig.triangle), jnp.broadcast_to(shape_parameter(nig), nig.batch_shape)
-    code = diagnose(nig.triangle, solution, a, nig.flat, known)
-    return Examined(solution, a, nig.triangle.sums.residual / 2, code)
+    triangle, a = nig.triangle, jnp.broadcast_to(shape_parameter(nig), nig.batch_shape)
+    solution, b = solve(triangle, nig.memo), triangles.residual(triangle) / 2
+    code = verdict(triangle, solution, a, nig.flat, known)
+    cleared = jax.tree.map(finite, (solution[:2], a, b))
+    cleared += (harmless(triangle, ~(solution.condition < 1 / jnp.finfo(nig.dtype).eps)),)
+    estimates, a, b, triangle = under_derivative((solution[:2], a, b, triangle), cleared)
+    return Examined(Solution(*estimates, *solution[2:]), a, b, code, triangle)
 
 
-def log_constant(nig: NIG) -> tuple[Array, Array]:
+def without_nan(triangle: Triangle) -> Triangle:
+    """As in `Examined`, for uses in which a singular triangle has a meaning."""
+    return under_derivative(triangle, harmless(triangle))
+
+
+def log_constant(triangle: Triangle) -> tuple[Array, Array]:
     """The log normaliser of β given σ² = 1, and the number of directions that it covers."""
-    pivots = diagonal(nig.triangle.sums.factor)
-    free = total((pivots != 0).astype(nig.dtype))
+    pivots = triangles.pivots(triangle)
+    free = total((pivots != 0).astype(triangle.dtype))
     return total(jnp.log(nonzero(pivots))) - free / 2 * LOG_2PI, free
 
 
@@ -202,32 +217,26 @@ def _answered(nig: NIG) -> tuple[Examined, Array, Array]:
     """Where the parameters of β, and those of σ², can be read. A prior shows what it was given."""
     found = examine(nig)
     code, count, collinearity = aligned(
-        found.status, nig.triangle.sums.count, found.solution.collinearity
+        found.status, triangles.count(nig.triangle), found.solution.dependence
     )
     as_given = (count == 0) & (code == Status.IMPROPER.value)
     return found, (code == 0) | (as_given & ~is_singular(collinearity)), (code == 0) | as_given
 
 
-@jax.jit
+@compiled()
 def _mean(nig: NIG) -> Array:
     found, answered, _ = _answered(nig)
     return jnp.where(answered[..., None], found.solution.coefficients, jnp.nan)
 
 
-@jax.jit
+@compiled()
 def _scale(nig: NIG) -> Array:
     found, _, answered = _answered(nig)
     return jnp.where(answered, found.b, jnp.nan)
 
 
-def covariance_root(nig: NIG) -> Float[Array, "*design p p"]:
-    """A matrix S with SᵀS = V."""
-    return unshift(inverse_columns(nig.triangle.sums.factor), nig.triangle.x_shift[..., None, :])
-
-
-@jax.jit
+@compiled()
 def _covariance(nig: NIG) -> Array:
-    root = with_rank(covariance_root(nig), len(nig.batch_shape) + 2)
-    return jnp.where(
-        _answered(nig)[1][..., None, None], einsum("...ki,...kj->...ij", root, root), jnp.nan
-    )
+    found, answered, _ = _answered(nig)
+    root = with_rank(covariance_root(found.triangle), len(nig.batch_shape) + 2)
+    return jnp.where(answered[..., None, None], einsum("...ki,...kj->...ij", root, root), jnp.nan)

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxblr.exact.inputs import check_columns, compiled, float_type
-from jaxblr.numerics import gamma, student_t
-from jaxblr.numerics.absorb import absorb
-from jaxblr.numerics.batching import aligned, index_batch
-from jaxblr.numerics.floats import diagonal, einsum, matvec, total
-from jaxblr.numerics.rows import Rows
-from jaxblr.numerics.solve import is_singular, solve, whiten
-from jaxblr.numerics.triangle import empty, unshifted
+from jaxblr.core.batching import aligned, index_batch
+from jaxblr.core.floats import diagonal, einsum, matvec, total
+from jaxblr.core.inputs import check_columns, float_type
+from jaxblr.core.programs import compiled, exportable
+from jaxblr.core.rows import Rows
+from jaxblr.linalg.absorb import absorb
+from jaxblr.linalg.solve import is_singular, solve, whiten
+from jaxblr.linalg.triangle import empty, log_weight, pivots, residual, unit_ridge
+from jaxblr.special import gamma, student_t
 
 
 def _with(value: ArrayLike, *parameters: Array) -> list[Array]:
@@ -32,7 +33,7 @@ def _tail(level: Array) -> Array:
     return jnp.where(level >= 0, (1 - level) / 2, jnp.nan)
 
 
-@jax.tree_util.register_dataclass
+@exportable
 @dataclass(frozen=True, eq=False)
 class StudentT:
     """Student-t marginals. `df` broadcasts against `loc`; where it is infinite they are normal."""
@@ -84,7 +85,7 @@ class StudentT:
         return StudentT(*(index_batch(x, 0, shape, key) for x in parameters))
 
 
-@jax.tree_util.register_dataclass
+@exportable
 @dataclass(frozen=True, eq=False)
 class MultivariateT:
     """A joint Student-t with scale matrix `scale² (diag(noise) + root rootᵀ)`.
@@ -128,17 +129,15 @@ class MultivariateT:
         elif self.noise is None:
             # The triangle of the rows of rootᵀ is a square root of the scale matrix.
             rows = Rows(self.root.mT, jnp.zeros(p, x.dtype))
-            square = absorb(empty(m, x.dtype), rows)
+            square = absorb(empty(m, x.dtype), rows, final=True)
             squares = total(whiten(square, (x - loc)[..., None, :])[..., 0, :] ** 2)
-            log_root = total(jnp.log(diagonal(square.sums.factor)))
-            log_root = jnp.where(is_singular(solve(square).collinearity), jnp.nan, log_root)
+            log_root = total(jnp.log(pivots(square)))
+            log_root = jnp.where(is_singular(solve(square).dependence), jnp.nan, log_root)
         else:
             # By Woodbury's identity, this is a ridge regression of x - loc on the root.
-            zero = jnp.zeros(p, x.dtype)
-            ridge = unshifted(jnp.eye(p, dtype=x.dtype), zero, zero[0])
-            sums = absorb(ridge, Rows(self.root, x - loc, 1 / self.noise)).sums
-            squares = sums.residual
-            log_root = total(jnp.log(diagonal(sums.factor))) - sums.log_weight / 2
+            ridge = absorb(unit_ridge(p, x.dtype), Rows(self.root, x - loc, 1 / self.noise), True)
+            squares = residual(ridge)
+            log_root = total(jnp.log(pivots(ridge))) - log_weight(ridge) / 2
         squares, log_root, scale, df = aligned(squares, log_root, self.scale, self.df)
         return (
             student_t.log_radial_density(squares / scale**2, df, m) - log_root - m * jnp.log(scale)
@@ -150,7 +149,7 @@ class MultivariateT:
         return jax.tree.map(lambda x, core: index_batch(x, core, self.df.shape, key), self, cores)
 
 
-@jax.tree_util.register_dataclass
+@exportable
 @dataclass(frozen=True, eq=False)
 class InverseGamma:
     """The distribution with density ∝ x^(-a-1) exp(-b/x)."""

@@ -4,16 +4,17 @@ import jax.numpy as jnp
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxblr.exact.belief import NIG, examine, has_density, log_constant
-from jaxblr.exact.inputs import batch_shape, check_columns, check_rows, compiled
+from jaxblr.core.batching import aligned
+from jaxblr.core.floats import diagonal, nonzero, total
+from jaxblr.core.padding import Data
+from jaxblr.core.programs import compiled
+from jaxblr.exact.belief import NIG, examine, has_density, log_constant, without_nan
+from jaxblr.exact.intake import take_in
 from jaxblr.exact.statistics import Statistics, stack
-from jaxblr.numerics.absorb import absorb
-from jaxblr.numerics.batching import aligned
-from jaxblr.numerics.floats import diagonal, nonzero, total
-from jaxblr.numerics.special import LOG_2PI, log_gamma_ratio
+from jaxblr.linalg import triangle as triangles
+from jaxblr.special.functions import LOG_2PI, log_gamma_ratio
 
 
-@compiled()
 def update(
     prior: NIG,
     X: Float[ArrayLike, "... n p"],
@@ -32,10 +33,7 @@ def update(
     >>> [round(float(c), 3) for c in update(reference_prior(2), X, y).mean]
     [1.0, 2.0]
     """
-    rows = check_rows(X, y, precision, mask)
-    check_columns("X", rows.X.shape, prior.num_coefficients, 2)
-    batch_shape(prior=prior.batch_shape, data=rows.batch_shape)
-    return prior.holding(absorb(prior.astype(rows.X.dtype).triangle, rows))
+    return take_in(prior, Data.of(X, y, precision, mask))[0]
 
 
 @compiled()
@@ -44,7 +42,6 @@ def condition(prior: NIG, s: Statistics) -> NIG:
     return prior.holding(stack(prior.triangle, s.triangle, s.triangle.dtype))
 
 
-@compiled("allow_improper")
 def log_evidence(
     prior: NIG,
     X: Float[ArrayLike, "... n p"],
@@ -72,31 +69,28 @@ def evidence_between(
     """`log_evidence` of the rows that turned `prior` into `posterior`, without those rows."""
     prior = prior.astype(posterior.dtype)
     before, after = examine(prior, sigma2), examine(posterior, sigma2)
-    old, new = prior.triangle, posterior.triangle
-
-    def gain(part: str) -> Array:
-        """The growth of a sum, which stays accurate when the sum is far larger."""
-        parts = (getattr(sums, part) for sums in (new.sums, old.sums, new.low, old.low))
-        high, old_high, low, old_low = aligned(*parts)
-        return (high - old_high) + (low - old_low)
-
-    pivots, grown = aligned(diagonal(old.sums.factor), diagonal(gain("factor")))
-    log_growth = jnp.where(
-        pivots == 0, jnp.log(jnp.where(pivots == 0, grown, 1)), jnp.log1p(grown / nonzero(pivots))
-    )
-    flat = prior.num_coefficients - log_constant(prior)[1]
-    known = jnp.asarray(1 if sigma2 is None else sigma2, new.dtype)
+    old = without_nan(prior.triangle)
+    gain = triangles.growth(old, without_nan(posterior.triangle))
+    pivots, grown = aligned(triangles.pivots(old), diagonal(gain.factor))
+    new_direction = jnp.log(jnp.where(pivots == 0, nonzero(grown), 1))
+    ratio = grown / nonzero(pivots)
+    log_growth = jnp.where(pivots == 0, new_direction, jnp.log1p(jnp.where(ratio > -1, ratio, 0)))
+    flat = prior.num_coefficients - log_constant(old)[1]
+    known = jnp.asarray(1 if sigma2 is None else sigma2, old.dtype)
     n, log_weight, squares, log_growth, flat, a, b, known, old_status, new_status = aligned(
-        gain("count"), gain("log_weight"), gain("residual"), total(log_growth), flat,
+        gain.count, gain.log_weight, gain.residual, total(log_growth), flat,
         before.a, before.b, known, before.status, after.status,
     )  # fmt: skip
-    step = (n - flat) / 2
-    value = log_weight / 2 - log_growth - step * LOG_2PI
+    valid = has_density(old_status, b if sigma2 is None else known, allow_improper)
+    valid &= new_status == 0
+    # Harmless values stand in for those of a flagged data set, whose gradient would be NaN.
+    n, squares, a, b, known = (jnp.where(valid, x, 1) for x in (n - flat, squares, a, b, known))
+    value = log_weight / 2 - log_growth - n / 2 * LOG_2PI
     if sigma2 is None:
-        value += log_variance_integral(a + flat / 2, b, step, squares / 2)
+        value += log_variance_integral(a + flat / 2, b, n / 2, squares / 2)
     else:
-        value, b = value - step * jnp.log(known) - squares / (2 * known), known
-    return jnp.where(has_density(old_status, b, allow_improper) & (new_status == 0), value, jnp.nan)
+        value -= n / 2 * jnp.log(known) + squares / (2 * known)
+    return jnp.where(valid, value, jnp.nan)
 
 
 def log_variance_integral(a: Array, b: Array, to_a: Array, to_b: Array) -> Array:

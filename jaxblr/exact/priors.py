@@ -3,16 +3,20 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxblr.exact.belief import NIG
-from jaxblr.exact.inputs import batch_shape, compiled, float_type
-from jaxblr.exact.statistics import compress
-from jaxblr.numerics import triangle as triangles
-from jaxblr.numerics.batching import aligned, with_rank
-from jaxblr.numerics.floats import diagonal, matvec
-from jaxblr.numerics.solve import inverse_columns, is_singular, solve
+from jaxblr.core.arrays import as_array
+from jaxblr.core.batching import aligned, is_symbolic, with_rank
+from jaxblr.core.floats import diagonal, matvec
+from jaxblr.core.inputs import batch_shape, float_type
+from jaxblr.core.programs import compiled
+from jaxblr.exact.belief import NIG, without_nan
+from jaxblr.exact.statistics import Statistics, compress
+from jaxblr.linalg import triangle as triangles
+from jaxblr.linalg.kernels.substitution import inverse_columns
+from jaxblr.linalg.solve import is_singular, solve
 
 
 @compiled("diagonal_V", "dtype")
@@ -56,7 +60,7 @@ def nig(
         factor = root[..., None] * with_rank(jnp.eye(p, dtype=dtype), root.ndim + 1)
         valid = (variances > 0).all(-1)
     target = matvec(*(with_rank(factor, len(batch) + 2), jnp.broadcast_to(mean, (*batch, p))))
-    triangle = triangles.unshifted(factor, target, 2 * jnp.broadcast_to(b, batch))
+    triangle = triangles.from_factor(factor, target, 2 * jnp.broadcast_to(b, batch))
     return _checked(triangle, a, flat.sum(-1).astype(dtype), valid)
 
 
@@ -75,10 +79,9 @@ def _inverse_root(V: Float[Array, "... p p"], flat: Bool[Array, "... p"]) -> tup
 
 
 def _checked(triangle: triangles.Triangle, a: Array, flat: Array, valid: Array) -> NIG:
-    sums = triangle.sums
-    finite = jnp.isfinite(sums.target).all(-1) & jnp.isfinite(sums.residual) & (sums.residual >= 0)
-    a, flat, valid, finite = aligned(a, flat, valid, finite)
-    initial = jnp.where(valid & finite & jnp.isfinite(a), a - flat / 2, jnp.nan)
+    usable = triangles.is_finite(triangle) & (triangles.residual(triangle) >= 0)
+    a, flat, valid, usable = aligned(a, flat, valid, usable)
+    initial = jnp.where(valid & usable & jnp.isfinite(a), a - flat / 2, jnp.nan)
     return NIG(triangle, initial, jnp.broadcast_to(flat, initial.shape))
 
 
@@ -88,7 +91,6 @@ def reference_prior(p: int, *, dtype: Any = None) -> NIG:
     return nig(jnp.zeros(p, dtype), jnp.inf, 0, 0)
 
 
-@compiled()
 def g_prior(
     X: Float[ArrayLike, "... n p"],
     g: ArrayLike,
@@ -99,16 +101,33 @@ def g_prior(
     mask: ArrayLike | None = None,
 ) -> NIG:
     """Zellner's prior: β given σ² is N(0, g σ² (XᵀWX)⁻¹). By default, σ² has density ∝ 1/σ²."""
-    zeros = jnp.zeros(jnp.shape(X)[-2:-1], float_type(X))
-    data = compress(X, zeros, precision=precision, mask=mask).triangle
-    g, a, b = (jnp.asarray(x, data.dtype) for x in (g, a, b))
-    design = batch_shape(X=data.design_shape, g=g.shape)
+    X = as_array(X)
+    rows = np.shape(X)[-2:-1]
+    # A response of zeros. As Booleans, they leave the floating type to X.
+    zeros = jnp.zeros(rows, bool) if is_symbolic(*rows) else np.zeros(rows, bool)
+    return zellner(compress(X, zeros, precision=precision, mask=mask), g, a, b, False, True)
+
+
+@compiled("flat_intercept", "checked")
+def zellner(data: Statistics, g: Any, a: Any, b: Any, flat_intercept: bool, checked: bool) -> NIG:
+    """The g-prior of a design. Without row 0, its triangle is that of the centred slopes.
+
+    If `checked`, dependent columns make the prior invalid. Otherwise the posterior reports them.
+    """
+    triangle = data.triangle
+    g, a, b = (jnp.asarray(x, triangle.dtype) for x in (g, a, b))
+    design = batch_shape(X=triangle.design_shape, g=g.shape)
     batch = batch_shape(X=design, a=a.shape, b=b.shape)
-    valid, g = aligned(~is_singular(solve(data).collinearity), g)
-    data = triangles.broadcast(data, design, batch)
-    factor = data.sums.factor * with_rank(lax.rsqrt(g), len(design))[..., None, None]
-    prior = triangles.unshifted(
-        factor, jnp.zeros_like(data.sums.target), 2 * jnp.broadcast_to(b, batch)
-    )
+    regular = ~is_singular(solve(triangle).dependence) if checked else jnp.ones((), bool)
+    valid, g = aligned(regular, g)
     valid &= (g > 0) & jnp.isfinite(g)
-    return _checked(prior._replace(x_shift=data.x_shift), a, jnp.zeros_like(a), valid)
+    triangle = triangles.broadcast(without_nan(triangle), design, batch)
+    sums = triangles.in_columns(triangle)
+    factor = (
+        sums.factor * with_rank(lax.rsqrt(jnp.where(valid, g, 1)), len(design))[..., None, None]
+    )
+    factor = factor.at[..., 0, :].set(0) if flat_intercept else factor
+    residual = 2 * jnp.broadcast_to(b, batch)
+    by = triangles.shifts(triangle)._replace(y=jnp.zeros_like(residual))
+    prior = triangles.from_factor(factor, jnp.zeros_like(sums.target), residual, by)
+    return _checked(prior, a, jnp.full_like(a, flat_intercept), valid)

@@ -8,10 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxblr.exact.belief import NIG, Params, covariance_root, examine
-from jaxblr.exact.inputs import batch_shape, check_columns, compiled, float_type
-from jaxblr.exact.marginals import noise_of_rows, noise_scale
-from jaxblr.numerics.batching import (
+from jaxblr.core.batching import (
     Shape,
     Window,
     aligned,
@@ -20,8 +17,13 @@ from jaxblr.numerics.batching import (
     map_windows,
     with_rank,
 )
-from jaxblr.numerics.floats import einsum
-from jaxblr.numerics.gamma import standard_gamma
+from jaxblr.core.floats import einsum
+from jaxblr.core.inputs import batch_shape, check_columns, float_type
+from jaxblr.core.programs import compiled
+from jaxblr.exact.belief import NIG, Params, examine
+from jaxblr.exact.marginals import noise_of_rows, noise_scale
+from jaxblr.linalg.solve import covariance_root
+from jaxblr.special.gamma import standard_gamma
 
 
 @runtime_checkable
@@ -42,17 +44,18 @@ def sample(
     The shapes are `(..., num_draws, p)` and `(..., num_draws)`.
     """
     found = examine(nig, sigma2)
-    scale, df = noise_scale(found, sigma2)
+    scale, df, answered = noise_scale(found, sigma2)
     shape = (*scale.shape, num_draws)
     variance_key, beta_key = jax.random.split(key)
     sigma = jnp.broadcast_to(scale[..., None], shape)
     if sigma2 is None:
         a = df[..., None] / 2
         sigma = sigma * jnp.sqrt(a / standard_gamma(variance_key, a, shape))
-    root = with_rank(covariance_root(nig), len(shape) + 1)
+    root = with_rank(covariance_root(found.triangle), len(shape) + 1)
     mean = with_rank(found.solution.coefficients[..., None, :], root.ndim)
     spread = _correlated_normals(beta_key, root, shape)
-    return Params(mean + sigma[..., None] * spread, sigma**2)
+    beta = jnp.where(answered[..., None, None], mean + sigma[..., None] * spread, jnp.nan)
+    return Params(beta, jnp.where(answered[..., None], sigma**2, jnp.nan))
 
 
 def _correlated_normals(key: PRNGKeyArray, root: Array, shape: Shape) -> Array:

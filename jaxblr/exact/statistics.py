@@ -3,19 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxblr.exact.inputs import batch_shape, check_columns, check_rows, compiled, float_type
-from jaxblr.numerics import triangle as triangles
-from jaxblr.numerics.absorb import absorb, combine
-from jaxblr.numerics.batching import Shape, aligned
-from jaxblr.numerics.solve import misfit
-from jaxblr.numerics.triangle import Triangle
+from jaxblr.core.batching import Shape, aligned
+from jaxblr.core.inputs import batch_shape, check_columns, float_type
+from jaxblr.core.padding import Data
+from jaxblr.core.programs import compiled, exportable
+from jaxblr.exact.belief import without_nan
+from jaxblr.exact.intake import take_in
+from jaxblr.linalg import triangle as triangles
+from jaxblr.linalg.absorb import combine
+from jaxblr.linalg.solve import misfit
+from jaxblr.linalg.triangle import Triangle
 
 
-@jax.tree_util.register_dataclass
+@exportable
 @dataclass(frozen=True, eq=False)
 class Statistics:
     """All that some rows say about (β, σ²). Index it to pick data sets."""
@@ -29,25 +32,28 @@ class Statistics:
     @property
     def count(self) -> Float[Array, "*batch"]:
         """The number of rows present."""
-        return jnp.broadcast_to(self.triangle.sums.count, self.batch_shape)
+        return jnp.broadcast_to(triangles.count(self.triangle), self.batch_shape)
 
     @property
     def log_precision(self) -> Float[Array, "*batch"]:
         """Σ log wᵢ over the rows present."""
-        return jnp.broadcast_to(self.triangle.sums.log_weight, self.batch_shape)
+        return jnp.broadcast_to(triangles.log_weight(self.triangle), self.batch_shape)
 
     @compiled()
     def sum_of_squares(self, beta: Float[ArrayLike, "... p"]) -> Float[Array, "..."]:
         """Σ wᵢ (yᵢ - xᵢᵀβ)², in O(p²)."""
         beta = jnp.asarray(beta, self.triangle.dtype)
         check_columns("beta", beta.shape, self.triangle.columns)
-        return jnp.add(*aligned(misfit(self.triangle, beta), self.triangle.sums.residual))
+        triangle = without_nan(self.triangle)
+        squares, residual, usable = aligned(
+            misfit(triangle, beta), triangles.residual(triangle), triangles.is_finite(self.triangle)
+        )
+        return jnp.where(usable, squares + residual, jnp.nan)
 
     def __getitem__(self, key: Any) -> "Statistics":
         return Statistics(triangles.index(self.triangle, key))
 
 
-@compiled()
 def compress(
     X: Float[ArrayLike, "... n p"],
     y: Float[ArrayLike, "... n"],
@@ -56,21 +62,18 @@ def compress(
     mask: ArrayLike | None = None,
 ) -> Statistics:
     """Reduce rows to their `Statistics`."""
-    rows = check_rows(X, y, precision, mask)
-    return Statistics(absorb(triangles.empty(rows.X.shape[-1], rows.X.dtype), rows, final=True))
+    return Statistics(take_in(None, Data.of(X, y, precision, mask))[0])
 
 
 @compiled()
 def merge(s: Statistics, t: Statistics) -> Statistics:
     """The statistics of two sets of rows together. In a long run, pass the running total first."""
-    return Statistics(
-        stack(s.triangle, t.triangle, float_type(s.triangle.y_shift, t.triangle.y_shift))
-    )
+    return Statistics(stack(s.triangle, t.triangle, float_type(s.count, t.count)))
 
 
-def stack(first: Triangle, second: Triangle, dtype: Any) -> Triangle:
+def stack(first: Triangle, second: Triangle, dtype: Any, worth: Any = None) -> Triangle:
     """Check that two triangles fit together, and combine them in `dtype`."""
     if first.columns != second.columns:
         raise ValueError(f"cannot combine {first.columns} coefficients with {second.columns}")
     batch_shape(first=first.batch_shape, second=second.batch_shape)
-    return combine(triangles.astype(first, dtype), triangles.astype(second, dtype))
+    return combine(triangles.astype(first, dtype), triangles.astype(second, dtype), worth)

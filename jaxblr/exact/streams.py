@@ -1,19 +1,22 @@
 """Beliefs that move with a stream of rows: forgetting, and rolling or expanding windows."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxblr.core.batching import aligned
+from jaxblr.core.inputs import batch_shape, check_columns, check_rows
+from jaxblr.core.padding import Data
+from jaxblr.core.programs import compiled
+from jaxblr.core.rows import Rows
 from jaxblr.exact.belief import NIG
-from jaxblr.exact.inputs import batch_shape, check_columns, check_rows, compiled
-from jaxblr.exact.marginals import predict
+from jaxblr.exact.intake import rounding_matters, with_enough_digits
+from jaxblr.exact.marginals import prediction_errors
 from jaxblr.exact.statistics import stack
-from jaxblr.numerics.batching import aligned
-from jaxblr.numerics.rows import Rows
-from jaxblr.numerics.triangle import discount
-from jaxblr.numerics.windows import windows
+from jaxblr.linalg.windows import windows
 
 
 @compiled()
@@ -27,13 +30,11 @@ def forget(nig: NIG, prior: NIG, factor: ArrayLike) -> NIG:
     batch_shape(belief=nig.batch_shape, prior=prior.batch_shape, factor=factor.shape)
     valid = (factor >= 0) & (factor <= 1)
     factor = jnp.where(valid, factor, 1)
-    parts = discount(nig.triangle, factor), discount(prior.triangle, 1 - factor)
-    triangle = stack(*parts, nig.dtype)
+    triangle = stack(nig.triangle, prior.triangle, nig.dtype, (factor, 1 - factor))
     valid, own, given = aligned(valid, nig.initial_a, prior.initial_a)
     return nig.holding(triangle, jnp.where(valid & ~jnp.isnan(given), own, jnp.nan))
 
 
-@compiled("window")
 def rolling(
     prior: NIG,
     X: Float[ArrayLike, "... n p"],
@@ -48,7 +49,16 @@ def rolling(
     The rows become the last batch axis. Early windows hold fewer rows, and a masked row keeps its
     place in a window. No row is ever subtracted, so a bad one spoils only the windows that hold it.
     """
-    return _rolling(prior, check_rows(X, y, precision, mask), window)
+    return with_enough_digits(
+        lambda data: _rolling_data(prior, *data, window=window),
+        lambda found: rounding_matters(found.triangle, True),
+        Data.of(X, y, precision, mask),
+    )[0]
+
+
+@compiled("window")
+def _rolling_data(prior: NIG, *data: Any, window: int | None) -> NIG:
+    return _rolling(prior, check_rows(*data), window)
 
 
 def _rolling(prior: NIG, rows: Rows, window: int | None) -> NIG:
@@ -69,10 +79,10 @@ def _rolling(prior: NIG, rows: Rows, window: int | None) -> NIG:
         lambda part: jnp.broadcast_to(part, batch + part.shape[len(batch) :]),
         rows.with_batch_rank(len(batch)),
     )
-    return each.holding(function(prior.triangle, rows))
+    triangle, solution = function(prior.triangle, rows)
+    return each.holding(triangle).remembering(solution)
 
 
-@compiled("window")
 def log_predictives(
     prior: NIG,
     X: Float[ArrayLike, "... n p"],
@@ -88,19 +98,25 @@ def log_predictives(
     With no window they sum to `log_evidence`. An absent row gives 0, and a row that meets an
     improper belief gives NaN.
     """
-    rows = check_rows(X, y, precision, mask)
-    n = rows.X.shape[-2]
-    earlier = Rows(jnp.roll(rows.X, 1, -2), *jax.tree.map(lambda x: jnp.roll(x, 1, -1), rows[1:]))
-    earlier = earlier.with_batch_rank(len(rows.batch_shape)).only(jnp.arange(n) > 0)
-    beliefs = _rolling(prior, earlier, window)
-    weights = rows.weights()
-    weights = jnp.ones(n, rows.X.dtype) if weights is None else weights
-    absent, y, weights, lead = aligned(weights == 0, rows.y, weights, rows.X[..., 0])
-    found = predict(
-        beliefs,
-        jnp.where(absent[..., None], 0, rows.X.reshape(*lead.shape, -1))[..., None, :],
-        precision=jnp.where(absent, 1, weights)[..., None],
-        sigma2=None if sigma2 is None else jnp.asarray(sigma2)[..., None],
+    (values, _), _ = with_enough_digits(
+        lambda data: _log_predictives(prior, sigma2, *data, window=window),
+        lambda found: found[1],
+        Data.of(X, y, precision, mask),
     )
-    absent, value = aligned(absent, found.log_prob(jnp.where(absent, 0, y)[..., None])[..., 0])
-    return jnp.where(absent, 0, value)
+    return values
+
+
+@compiled("window")
+def _log_predictives(
+    prior: NIG, sigma2: Any, *data: Any, window: int | None
+) -> tuple[Array, Array]:
+    rows = check_rows(*data)
+    rows, n = rows.with_batch_rank(len(rows.batch_shape)), rows.X.shape[-2]
+    earlier = rows.map(lambda part, axis: jnp.roll(part, 1, axis)).only(jnp.arange(n) > 0)
+    beliefs, present = _rolling(prior, earlier, window), rows.present()
+    if rows.weight is not None:
+        rows = rows._replace(weight=jnp.where(present, rows.weight, 1))
+    known = None if sigma2 is None else jnp.asarray(sigma2)[..., None]
+    errors = prediction_errors(beliefs, rows.map(jnp.expand_dims), known)
+    present, value = aligned(present, errors.log_prob(0)[..., 0])
+    return jnp.where(present, value, 0), rounding_matters(beliefs.triangle, True)

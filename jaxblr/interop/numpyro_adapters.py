@@ -11,9 +11,9 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from numpyro import handlers
 from numpyro.distributions import Distribution, Unit, constraints, transforms
 
+from jaxblr.core.batching import Shape
+from jaxblr.core.floats import join
 from jaxblr.exact import NIG, Params, evidence_between, sample, update
-from jaxblr.numerics.batching import Shape
-from jaxblr.numerics.floats import join
 
 
 class _LastPositive(constraints.ParameterFreeConstraint):

@@ -20,16 +20,16 @@ import numpyro.distributions as dist
 from jaxtyping import Array, ArrayLike, Float
 from numpyro.distributions import constraints
 
+from jaxblr.core.floats import einsum, nonzero
+from jaxblr.core.inputs import check_rows
+from jaxblr.core.rows import Rows
 from jaxblr.exact.belief import NIG, Params
-from jaxblr.exact.inputs import check_rows
 from jaxblr.mcmc.densities import Density
 from jaxblr.mcmc.errors import StudentTErrors
 from jaxblr.mcmc.joint import Prior, check_prior
 from jaxblr.mcmc.parameters import is_distribution
 from jaxblr.mcmc.priors import IndependentPrior
 from jaxblr.mcmc.separate import Separate
-from jaxblr.numerics.floats import einsum, nonzero
-from jaxblr.numerics.rows import Rows
 from jaxblr.selection.shrinkage import ShrinkagePrior
 from jaxblr.selection.shrinkage.scales import FAMILIES
 

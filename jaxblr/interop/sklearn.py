@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from numbers import Real
 from typing import Any, Self
 
@@ -13,9 +14,11 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from jaxblr import exact
+from jaxblr.core.memory import host_zeros
+from jaxblr.core.programs import compiled
 from jaxblr.exact import NIG, Statistics, Status
-from jaxblr.interop.host import Solved
-from jaxblr.numerics.memory import host_zeros
+from jaxblr.linalg import triangle as triangles
+from jaxblr.parallel.blocks import by_rows
 from jaxblr.selection import fit_prior
 
 _BLOCK_NUMBERS = 2**18
@@ -23,15 +26,22 @@ _BLOCK_NUMBERS = 2**18
 _LEAST_WIDTH, _SMALL = 12, 2**15
 
 
-@jax.jit
+@compiled()
 def _compress(X: Any, y: Any, weight: Any) -> Statistics:
     """Statistics in which a row of weight w counts as w rows."""
-    data = exact.compress(X, y, precision=weight).triangle
-    sums = data.sums._replace(count=weight.sum(), log_weight=jnp.zeros_like(data.sums.log_weight))
-    return Statistics(data._replace(sums=sums))
+    triangle = exact.compress(X, y, precision=weight).triangle
+    return Statistics(triangles.recounted(triangle, weight.sum()))
 
 
-@jax.jit(static_argnames="intercept")
+@compiled("intercept")
+def _predictive_std(posterior: NIG, origin: Any, intercept: bool, X: Any) -> Any:
+    design = jnp.pad(X - origin[None], ((0, 0), (int(intercept), 0)), constant_values=1)
+    spare = posterior.num_coefficients - design.shape[1]
+    t = exact.predict(posterior, jnp.pad(design, ((0, 0), (0, spare))))
+    return jnp.where(t.df > 2, t.std, jnp.inf)
+
+
+@compiled("intercept")
 def _solve(data: Statistics, variances: Any, intercept: bool) -> tuple[NIG, Any]:
     """The posterior; and its status, whether the tuning converged, σ² and the mean, as a vector."""
     if variances is None:
@@ -117,21 +127,13 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
         mean = X @ self.coef_ + self.intercept_
         if not return_std:
             return mean
-        solved = Solved.of(jax.tree.map(lambda x: x[None], self._posterior), np.ones(1, bool))
-        (start, stop), (df,), std = self._span(), solved.df, np.empty(len(X))
-        columns = np.zeros((self._width, min(len(X), max(256, 2**16 // self._width))))
-        columns[:start] = 1
-        for first in range(0, len(X), columns.shape[1]):
-            rows = X[first : first + columns.shape[1]]
-            np.subtract(rows.T, self._origin[:, None], out=columns[start:stop, : len(rows)])
-            std[first : first + len(rows)] = solved.project(columns[None, :, : len(rows)])[1]
-        if df <= 2:
-            return mean, np.full(len(X), np.inf)
-        return mean, np.sqrt((std + 1) * (solved.variance * df / (df - 2)))
+        std = partial(_predictive_std, self._posterior, self._origin, self._has_intercept)
+        with jax.enable_x64(True):
+            return mean, by_rows(std, X)
 
     def _check_posterior(self) -> None:
         if self._status:
-            count = float(self._statistics.triangle.sums.count)
+            count = float(triangles.count(self._statistics.triangle))
             raise ValueError(
                 f"Cannot fit n_samples={count:g}, the total weight. {self._status.message}"
             )

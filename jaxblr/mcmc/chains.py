@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from jaxblr.core.batching import even_size
 from jaxblr.mcmc.diagnostics import Diagnostics, diagnose, error_of_mean
 from jaxblr.mcmc.progress import tick
-from jaxblr.numerics.batching import even_size
 
 # `advance(key, state, draws)` moves all the chains of one data set. It returns their state, the
 # draws with shape (quantities, chains, draws), and a pytree of rates averaged over its steps.

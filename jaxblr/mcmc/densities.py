@@ -10,9 +10,9 @@ import numpy as np
 from jax.tree_util import Partial, register_dataclass
 from jaxtyping import Array, ArrayLike
 
+from jaxblr.core.batching import Shape
+from jaxblr.core.floats import total
 from jaxblr.mcmc.parameters import Index, is_distribution, is_family, map_parameters, member
-from jaxblr.numerics.batching import Shape
-from jaxblr.numerics.floats import total
 
 
 def flat(_: Array) -> float:

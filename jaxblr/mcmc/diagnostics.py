@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxblr.exact.inputs import compiled, float_type
-from jaxblr.numerics import floats
-from jaxblr.numerics.batching import Shape, batchwise
+from jaxblr.core import floats
+from jaxblr.core.batching import Shape, batchwise
+from jaxblr.core.inputs import float_type
+from jaxblr.core.programs import compiled
 
 MAX_RHAT = 1.01
 MIN_ESS = 400

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxblr.core.batching import Shape, aligned, with_rank
 from jaxblr.mcmc.densities import Density, as_density
 from jaxblr.mcmc.parameters import is_distribution, is_family
 from jaxblr.mcmc.walls import log_bounds, walls
-from jaxblr.numerics import student_t
-from jaxblr.numerics.batching import Shape, aligned, with_rank
-from jaxblr.numerics.gamma import standard_gamma
-from jaxblr.numerics.special import LOG_2PI
+from jaxblr.special import student_t
+from jaxblr.special.functions import LOG_2PI
+from jaxblr.special.gamma import standard_gamma
 
 # The table covers log(r² τ) from a residual of 1e-4 standard deviations to one of 3e6.
 _FIRST, _STEP, _KNOTS = -18.0, 0.0625, 769

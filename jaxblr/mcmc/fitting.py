@@ -9,15 +9,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxblr.exact.status import Status, first_failure
+from jaxblr.core.batching import select
+from jaxblr.core.floats import einsum, matvec, nonzero
+from jaxblr.core.status import Status, first_failure
+from jaxblr.linalg.solve import is_singular
 from jaxblr.mcmc.frame import Frame, product
 from jaxblr.mcmc.lines import Lines
 from jaxblr.mcmc.problem import guess
 from jaxblr.mcmc.scouts import Report, scout
 from jaxblr.mcmc.target import LogDensity
-from jaxblr.numerics.batching import select
-from jaxblr.numerics.floats import einsum, matvec, nonzero
-from jaxblr.numerics.solve import is_singular
 
 _MAX_ROUNDS = 40
 # The two offsets of log σ whose curvatures tell the share of the data from that of the prior.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxblr.numerics.floats import einsum
+from jaxblr.core.floats import einsum
 
 
 def product(matrix: Float[Array, "i j"], columns: Float[Array, "j m"]) -> Float[Array, "i m"]:

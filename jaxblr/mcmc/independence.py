@@ -10,12 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxblr.core.batching import with_rank
 from jaxblr.mcmc.chains import Advance
 from jaxblr.mcmc.fitting import fit_frame
 from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.metropolis import decide
 from jaxblr.mcmc.target import LogDensity, over_batch
-from jaxblr.numerics.batching import with_rank
 
 # This share of the proposals is overdispersed, so that a tail which the frame lacks is visited.
 _DEFENCE = 0.04

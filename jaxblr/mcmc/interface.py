@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
+from jaxblr.core.batching import Shape, chunk_elements
+from jaxblr.core.rows import Rows
 from jaxblr.mcmc.chains import Record, Schedule
 from jaxblr.mcmc.diagnostics import MIN_ESS
 from jaxblr.mcmc.draws import Draws
-from jaxblr.numerics.batching import Shape, chunk_elements
-from jaxblr.numerics.rows import Rows
 
 
 class Settings(NamedTuple):

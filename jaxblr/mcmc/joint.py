@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxblr.core.batching import aligned, with_rank
+from jaxblr.core.inputs import batch_shape, check_columns, check_rows
+from jaxblr.core.programs import compiled
+from jaxblr.core.rows import Rows, residuals
 from jaxblr.exact.belief import NIG, Params
-from jaxblr.exact.inputs import batch_shape, check_columns, check_rows, compiled
 from jaxblr.mcmc.errors import mixture
 from jaxblr.mcmc.priors import IndependentPrior
-from jaxblr.numerics.batching import aligned, with_rank
-from jaxblr.numerics.rows import Rows, residuals
-from jaxblr.numerics.special import LOG_2PI
+from jaxblr.special.functions import LOG_2PI
 
 Prior = NIG | IndependentPrior
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxblr.core.batching import Window, chunk_elements, map_windows
+from jaxblr.core.floats import einsum, matvec
 from jaxblr.mcmc.errors import Mixture, expected_precision
-from jaxblr.numerics.batching import Window, chunk_elements, map_windows
-from jaxblr.numerics.floats import einsum, matvec
 
 
 class Anchor(NamedTuple):

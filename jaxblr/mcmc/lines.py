@@ -13,8 +13,8 @@ from jax import lax
 from jax.scipy.special import ndtr
 from jaxtyping import Array, Float
 
+from jaxblr.core.floats import einsum
 from jaxblr.mcmc.frame import Frame
-from jaxblr.numerics.floats import einsum
 
 _TRIES = 12
 

@@ -13,13 +13,13 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from jaxblr.core.batching import aligned, select
+from jaxblr.core.floats import diagonal, einsum
+from jaxblr.linalg.kernels.substitution import solve_rows
 from jaxblr.mcmc.chains import Advance, stepwise
 from jaxblr.mcmc.frame import product
 from jaxblr.mcmc.lines import Jump
 from jaxblr.mcmc.metropolis import MetropolisState, decide, metropolis_init, normals_and_slack
-from jaxblr.numerics.batching import aligned, select
-from jaxblr.numerics.floats import diagonal, einsum
-from jaxblr.numerics.solve import solve_rows
 
 _MAX_LEAPS = 64
 

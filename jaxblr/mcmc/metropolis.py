@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxblr.numerics.batching import select
-from jaxblr.numerics.floats import matvec
+from jaxblr.core.batching import select
+from jaxblr.core.floats import matvec
 
 
 class MetropolisState(NamedTuple):

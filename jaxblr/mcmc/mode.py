@@ -9,14 +9,14 @@ from jax import lax
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxblr.exact.inputs import compiled
-from jaxblr.exact.status import Status, first_failure
+from jaxblr.core.floats import einsum, matvec
+from jaxblr.core.programs import compiled
+from jaxblr.core.status import Status, first_failure
 from jaxblr.mcmc.fitting import fit_frame
 from jaxblr.mcmc.joint import Prior
 from jaxblr.mcmc.problem import logdensity
 from jaxblr.mcmc.target import LogDensity, over_batch
-from jaxblr.numerics.floats import einsum, matvec
-from jaxblr.numerics.minimise import descend
+from jaxblr.special.minimise import descend
 
 # The gain in log density below which the search has converged.
 _TOLERANCE = 1e-4

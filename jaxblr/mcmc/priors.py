@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.tree_util import register_dataclass
 from jaxtyping import Array
 
+from jaxblr.core.batching import Shape
 from jaxblr.mcmc.densities import Density, as_density, flat, scale_invariant
 from jaxblr.mcmc.errors import StudentTErrors, positive
 from jaxblr.mcmc.parameters import Index, is_distribution, member
 from jaxblr.mcmc.separate import Separate, separate
-from jaxblr.numerics.batching import Shape
 
 
 def _is_part(node: Any) -> bool:

@@ -10,11 +10,17 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxblr.core.batching import Shape
+from jaxblr.core.floats import diagonal, matvec, nonzero
+from jaxblr.core.inputs import check_rows
+from jaxblr.core.programs import compiled
+from jaxblr.core.rows import Rows
+from jaxblr.core.status import Status, first_failure
 from jaxblr.exact.belief import NIG, examine, shape_parameter
-from jaxblr.exact.inputs import check_rows, compiled
 from jaxblr.exact.posterior import update
 from jaxblr.exact.statistics import compress
-from jaxblr.exact.status import Status, first_failure
+from jaxblr.linalg import triangle as triangles
+from jaxblr.linalg.kernels.substitution import inverse_columns
 from jaxblr.mcmc.densities import Density
 from jaxblr.mcmc.errors import mixture
 from jaxblr.mcmc.joint import Prior, check_prior
@@ -25,11 +31,6 @@ from jaxblr.mcmc.separate import Separate
 from jaxblr.mcmc.support import Allows, explore
 from jaxblr.mcmc.target import LogDensity, over_batch
 from jaxblr.mcmc.walls import Walls, log_bounds, walls
-from jaxblr.numerics.batching import Shape
-from jaxblr.numerics.floats import diagonal, matvec, nonzero
-from jaxblr.numerics.rows import Rows
-from jaxblr.numerics.solve import inverse_columns
-from jaxblr.numerics.triangle import reshift
 
 
 class Problem(NamedTuple):
@@ -56,7 +57,7 @@ class Problem(NamedTuple):
         prior, squares = self.prior.member(index), Gaussian(*pick(self.least_squares, 2, 1, 0, 0))
         robust = None
         if self.rows is not None and prior.row_precision is not None:
-            rows = Rows(*pick(self.rows, 2, 1, 1, 1))
+            rows = self.rows.map(lambda part, axis: member(part, -axis, index))
             errors = mixture(prior.row_precision, rows.X.dtype)
             present = rows.weigh(jnp.ones_like(rows.y)) != 0
             robust = Robust(rows.weigh(rows.X), rows.weigh(rows.y), present, squares.count, errors)
@@ -73,15 +74,16 @@ def prepare(prior: Prior, rows: Rows) -> Problem:
         prior = independent()
     else:
         triangle = compress(rows.X, rows.y, **options).triangle
-        sums, count = triangle.sums, triangle.sums.count
+        count = triangles.count(triangle)
         batch = jnp.broadcast_shapes(prior.batch_shape, triangle.batch_shape)
-        finite = jnp.isfinite(sums.residual + sums.target.sum(-1))
         code = first_failure(
-            (jnp.broadcast_to(~jnp.isfinite(sums.log_weight), batch), Status.BAD_PRECISION),
-            (jnp.broadcast_to(~finite, batch), Status.NONFINITE_INPUT),
+            (
+                jnp.broadcast_to(~jnp.isfinite(triangles.log_weight(triangle)), batch),
+                Status.BAD_PRECISION,
+            ),
+            (jnp.broadcast_to(~triangles.is_finite(triangle), batch), Status.NONFINITE_INPUT),
         )
-    with jax.numpy_rank_promotion("allow"):
-        sums = reshift(triangle, *map(jnp.zeros_like, (triangle.x_shift, triangle.y_shift))).sums
+    sums = triangles.as_given(triangle)
     squares = Gaussian(sums.factor, sums.target, sums.residual, count)
     return Problem(prior, squares, None if prior.row_precision is None else rows, code)
 

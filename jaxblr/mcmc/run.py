@@ -12,16 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from jaxblr.exact.inputs import check_rows, compiled
-from jaxblr.exact.status import Status
-from jaxblr.mcmc.diagnostics import MIN_DRAWS, MIN_ESS
-from jaxblr.mcmc.draws import ChainState, Draws
-from jaxblr.mcmc.interface import Pace, Sampler, Settings, least_ess
-from jaxblr.mcmc.joint import HierarchicalPrior, Prior
-from jaxblr.mcmc.problem import prepare
-from jaxblr.mcmc.progress import reporting
-from jaxblr.mcmc.sampler import Metropolis
-from jaxblr.numerics.batching import (
+from jaxblr.core.batching import (
     Shape,
     Window,
     chunk_elements,
@@ -29,6 +20,17 @@ from jaxblr.numerics.batching import (
     map_windows,
     redo_where,
 )
+from jaxblr.core.inputs import check_rows
+from jaxblr.core.platforms import platform
+from jaxblr.core.programs import compiled
+from jaxblr.core.status import Status
+from jaxblr.mcmc.diagnostics import MIN_DRAWS, MIN_ESS
+from jaxblr.mcmc.draws import ChainState, Draws
+from jaxblr.mcmc.interface import Pace, Sampler, Settings, least_ess
+from jaxblr.mcmc.joint import HierarchicalPrior, Prior
+from jaxblr.mcmc.problem import prepare
+from jaxblr.mcmc.progress import reporting
+from jaxblr.mcmc.sampler import Metropolis
 
 Method = Literal["auto", "independence", "hmc", "random_walk"]
 
@@ -100,7 +102,7 @@ def run_mcmc(
     shown, data = False if staged else progress, (X, y, precision, mask)
     steps = settings.num_chains * settings.num_draws * (settings.thin or 1)
     short = not staged and max(np.size(X), np.size(y), steps) <= _SHORT
-    short &= jax.default_backend() == "cpu"
+    short &= platform().on_host
     with reporting("sampling", 1, bool(shown)):
         first = _program(_first_pass, short)
         sampler, draws, extra = first(key, prior, *data, state, settings, shown)
@@ -210,7 +212,7 @@ def _first_pass(
 
 def _group(sampler: Sampler, draws: Draws, settings: Settings) -> int:
     """How many data sets a later pass runs at once. Each waits for the slowest of its group."""
-    if jax.default_backend() == "cpu" and not sampler.pace.in_unison:
+    if not platform().parallel and not sampler.pace.in_unison:
         return 1
     kept = settings.num_draws if settings.keep_draws else min(settings.num_draws, 1000)
     numbers = settings.num_chains * (16 * sampler.cost + kept * draws.mean.shape[-1] // 2)

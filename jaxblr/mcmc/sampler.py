@@ -11,7 +11,9 @@ from jax import lax
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxblr.exact.status import Status, first_failure
+from jaxblr.core.batching import Shape, chunk_elements, even_size, with_rank
+from jaxblr.core.rows import Rows
+from jaxblr.core.status import Status, first_failure
 from jaxblr.mcmc.chains import Record, run_chains
 from jaxblr.mcmc.diagnostics import Diagnostics
 from jaxblr.mcmc.draws import ChainState, Draws
@@ -23,8 +25,6 @@ from jaxblr.mcmc.lines import Jump
 from jaxblr.mcmc.local import Adapting, Kernel, Rates, Walkers, local_moves
 from jaxblr.mcmc.problem import Problem
 from jaxblr.mcmc.target import LogDensity
-from jaxblr.numerics.batching import Shape, chunk_elements, even_size, with_rank
-from jaxblr.numerics.rows import Rows
 
 _MAX_DIVERGENCE = 0.02
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxblr.core.floats import einsum, matvec
 from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.lines import Lines, compensated, lines
 from jaxblr.mcmc.target import LogDensity
-from jaxblr.numerics.floats import einsum, matvec
 
 # A point is missed by a frame if the posterior exceeds it there by this much, in logs.
 _EXCESS = 4.0

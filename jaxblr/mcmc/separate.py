@@ -10,9 +10,9 @@ import numpy as np
 from jax.tree_util import register_dataclass
 from jaxtyping import Array
 
+from jaxblr.core.batching import Shape, with_rank
 from jaxblr.mcmc.densities import Density, as_density
 from jaxblr.mcmc.parameters import Index
-from jaxblr.numerics.batching import Shape, with_rank
 
 
 @register_dataclass

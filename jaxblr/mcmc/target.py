@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxblr.core.batching import Shape
 from jaxblr.exact.belief import Params
 from jaxblr.mcmc.likelihood import Anchor, Gaussian, Robust
 from jaxblr.mcmc.priors import IndependentPrior
 from jaxblr.mcmc.walls import Walls
-from jaxblr.numerics.batching import Shape
 
 
 class Point(NamedTuple):

@@ -1,13 +1,15 @@
 """Run a compiled function on arrays that live on the host, in blocks of one shape."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxblr.numerics.batching import Tree, chunk_elements
-from jaxblr.numerics.memory import host_zeros
+from jaxblr.core.batching import Tree, chunk_elements
+from jaxblr.core.memory import host_zeros
+from jaxblr.core.padding import padded_length
 
 
 def take(tree: Tree, index: Any) -> Tree:
@@ -68,5 +70,24 @@ def blockwise(
             # The last block repeats its last member.
             members = np.minimum(np.arange(start, start + size), count - 1)
             yield slice(start, start + size), function(*read(members))
+
+    return collect(jobs(), count)
+
+
+def by_rows(function: Callable[..., Tree], *arrays: np.ndarray | None) -> Tree:
+    """Join `function` of blocks of the arrays' rows, which are padded to one of a few lengths."""
+    first = arrays[0]
+    assert first is not None
+    count, most = len(first), max(256, chunk_elements() // (4 * first[0].size))
+    size = min(padded_length(count, 256), padded_length(most + 1) // 2)
+
+    def block(start: int, array: np.ndarray) -> np.ndarray:
+        some, part = host_zeros((size, *array.shape[1:]), array.dtype), array[start:][:size]
+        some[: len(part)] = part
+        return some
+
+    def jobs() -> Iterator[tuple[slice, Tree]]:
+        for start in range(0, count, size):
+            yield slice(start, start + size), function(*jax.tree.map(partial(block, start), arrays))
 
     return collect(jobs(), count)

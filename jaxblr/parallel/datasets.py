@@ -10,8 +10,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxblr.numerics.batching import Tree, even_size
-from jaxblr.numerics.memory import host_copy, host_memory, require_room, size_of
+from jaxblr.core.batching import Tree, even_size
+from jaxblr.core.memory import host_copy, host_memory, require_room, size_of
 from jaxblr.parallel.blocks import collect, fetched, join, take
 from jaxblr.parallel.placement import chunk_bytes, exchange, local_mesh, own_share, padded, sharded
 

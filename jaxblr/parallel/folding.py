@@ -6,43 +6,44 @@ one tile, unless there are so many that it pays to sum short tiles into them.
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxblr.exact.inputs import check_rows
-from jaxblr.numerics import triangle as triangles
-from jaxblr.numerics.absorb import absorb, combine
-from jaxblr.numerics.batching import chunk_elements
-from jaxblr.numerics.memory import device_dtype
-from jaxblr.numerics.ragged import MOST_TILES, fold_runs
-from jaxblr.numerics.rows import Rows
-from jaxblr.numerics.triangle import Triangle
+from jaxblr.core.batching import chunk_elements
+from jaxblr.core.inputs import check_rows
+from jaxblr.core.memory import device_dtype
+from jaxblr.core.padding import Data
+from jaxblr.core.programs import compiled
+from jaxblr.linalg import triangle as triangles
+from jaxblr.linalg.absorb import absorb, absorb_by_qr, combine
+from jaxblr.linalg.ragged import MOST_TILES, fold_runs
+from jaxblr.linalg.triangle import Triangle
 from jaxblr.parallel.blocks import block_size, blockwise, collect, join, take
 from jaxblr.parallel.tiles import Layout, Runs, choose_layout, gather
 
 # Short tiles take a program of their own, which needs this many runs and numbers to pay.
 _MANY_RUNS, _MANY_NUMBERS = 2**11, 2**22
+# QR alone takes under a millisecond for this many numbers, and compiles in a fraction of the time.
+_FEW_NUMBERS = 2**17
 
 
-def _absorb_whole(base: Triangle, tiles: Rows, size: Array) -> Triangle:
-    return absorb(base, check_rows(*tiles).within(size), final=True)
+@compiled("by_qr")
+def _absorb_whole(base: Triangle, size: Array, *tiles: Any, by_qr: bool) -> Triangle:
+    rows = check_rows(*tiles).within(size)
+    if by_qr:
+        return absorb_by_qr(triangles.with_batch_rank(base, 1), rows)
+    return absorb(base, rows, final=True)
 
 
-def _absorb_short(base: Triangle, tiles: Rows, owner: Array, size: Array) -> tuple[Triangle, Array]:
+@compiled()
+def _absorb_short(base: Triangle, owner: Array, size: Array, *tiles: Any) -> tuple[Triangle, Array]:
     return fold_runs(base, check_rows(*tiles), owner, size)
 
 
-class Programs(NamedTuple):
-    whole: Callable[..., Triangle]
-    short: Callable[..., tuple[Triangle, Array]]
-    combine: Callable[[Triangle, Triangle], Triangle]
-
-    @classmethod
-    def compiled_by(cls, jit: Callable) -> "Programs":
-        return cls(*map(jit, (_absorb_whole, _absorb_short, combine)))
+_combine = compiled()(combine)
 
 
 @functools.cache
@@ -52,17 +53,15 @@ def nothing(columns: int, dtype: Any) -> Triangle:
     return jax.tree.map(lambda part: np.zeros(part.shape, part.dtype), shapes)
 
 
-def fold_groups(
-    rows: Rows, runs: Runs, base: Triangle, programs: Programs, layout: Layout | None = None
-) -> Triangle:
+def fold_groups(rows: Data, runs: Runs, base: Triangle, layout: Layout | None = None) -> Triangle:
     """The triangle of each run, under a `base` that is one for all or one for each."""
 
     def contiguous(part: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(part, None if part.dtype.kind == "f" else device_dtype(part))
 
     rows, p = jax.tree.map(contiguous, rows), base.columns
-    if len(runs.sizes) < _MANY_RUNS or rows.X.size < _MANY_NUMBERS:
-        return _in_whole_tiles(rows, runs, base, programs, layout or choose_layout(runs.sizes, p))
+    if len(runs.sizes) < _MANY_RUNS or runs.sizes.sum() * p < _MANY_NUMBERS:
+        return _in_whole_tiles(rows, runs, base, layout or choose_layout(runs.sizes, p))
     length = max(16, 1 << (2 * p - 1).bit_length())
     # A block has a fixed number of tiles and of pieces, each out of few choices.
     needed = max(
@@ -73,15 +72,15 @@ def fold_groups(
     width = layout.size // 16 * -(-16 * len(runs.sizes) // needed)
 
     def fold(pieces: Runs, base: Triangle) -> Triangle:
-        jobs = _short_blocks(rows, pieces, base, programs, layout, width)
+        jobs = _short_blocks(rows, pieces, base, layout, width)
         found, trusted = collect(jobs, len(pieces.sizes))
         if len(left := np.flatnonzero(~trusted)):
             again = pieces.only(left)
-            own = _own(base, left), programs, choose_layout(again.sizes, p)
+            own = _own(base, left), choose_layout(again.sizes, p)
             _put(found, left, _in_whole_tiles(rows, again, *own))
         return found
 
-    return _in_pieces(fold, runs, MOST_TILES * length, base, programs)
+    return _in_pieces(fold, runs, MOST_TILES * length, base)
 
 
 def _own(base: Triangle, members: np.ndarray) -> Triangle:
@@ -93,31 +92,34 @@ def _in_pieces(
     runs: Runs,
     length: int,
     base: Triangle,
-    programs: Programs,
 ) -> Triangle:
     heads, tails = runs.cut(length)
     whole = fold(heads, base)
     if len(long := np.unique(tails.group)):
         rest = tails.group, fold(tails, nothing(base.columns, base.dtype))
-        _put(whole, *merge_by_key(*join([(long, take(whole, long)), rest]), programs))
+        _put(whole, *merge_by_key(*join([(long, take(whole, long)), rest])))
     return whole
 
 
-def _in_whole_tiles(
-    rows: Rows, runs: Runs, base: Triangle, programs: Programs, layout: Layout
-) -> Triangle:
+def _in_whole_tiles(rows: Data, runs: Runs, base: Triangle, layout: Layout) -> Triangle:
     def fold(pieces: Runs, base: Triangle) -> Triangle:
-        def read(members: np.ndarray) -> tuple[Triangle, Rows, np.ndarray]:
+        def read(members: np.ndarray) -> tuple:
             places = pieces.locate(pieces.start[members, None] + np.arange(layout.length))
-            return _own(base, members), gather(rows, places), pieces.sizes[members].astype(np.int32)
+            return (
+                _own(base, members),
+                pieces.sizes[members].astype(np.int32),
+                *gather(rows, places),
+            )
 
-        return blockwise(programs.whole, len(pieces.sizes), layout.size, read)
+        by_qr = len(pieces.sizes) * layout.length * (base.columns + 1) <= _FEW_NUMBERS
+        program = functools.partial(_absorb_whole, by_qr=by_qr)
+        return blockwise(program, len(pieces.sizes), layout.size, read)
 
-    return _in_pieces(fold, runs, layout.length, base, programs)
+    return _in_pieces(fold, runs, layout.length, base)
 
 
 def _short_blocks(
-    rows: Rows, pieces: Runs, base: Triangle, programs: Programs, layout: Layout, width: int
+    rows: Data, pieces: Runs, base: Triangle, layout: Layout, width: int
 ) -> Iterator[tuple[slice, tuple[Triangle, Array]]]:
     """Start the pieces in their order, as many at once as `width` and the layout's tiles allow."""
     (length, room), count = layout, len(pieces.sizes)
@@ -135,14 +137,12 @@ def _short_blocks(
         places = pieces.locate(steps + (offsets[members] + before[first] * length)[owner, None])
         yield (
             slice(first, stop),
-            programs.short(_own(base, members), gather(rows, places), owner, size),
+            _absorb_short(_own(base, members), owner, size, *gather(rows, places)),
         )
         first = stop
 
 
-def merge_by_key(
-    keys: np.ndarray, parts: Triangle, programs: Programs
-) -> tuple[np.ndarray, Triangle]:
+def merge_by_key(keys: np.ndarray, parts: Triangle) -> tuple[np.ndarray, Triangle]:
     """The distinct keys in order, and the merged triangle of each. `parts` is overwritten."""
     size = block_size(1024, 4 * parts.columns**2)
     live = np.argsort(keys, kind="stable")
@@ -152,7 +152,7 @@ def merge_by_key(
         def read(members: np.ndarray, first: Any = first, second: Any = second) -> tuple:
             return take(parts, first[members]), take(parts, second[members])
 
-        _put(parts, first, blockwise(programs.combine, len(pairs), size, read))
+        _put(parts, first, blockwise(_combine, len(pairs), size, read))
         live = np.delete(live, pairs + 1)
     return keys[live], take(parts, live)
 

@@ -6,18 +6,19 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 
+from jaxblr.core.inputs import check_columns, check_rows
+from jaxblr.core.memory import host_memory, require_room, size_of
+from jaxblr.core.rows import Rows
 from jaxblr.exact.belief import NIG
-from jaxblr.exact.inputs import check_columns, check_rows
+from jaxblr.exact.intake import rounding_matters, with_enough_digits
 from jaxblr.exact.priors import reference_prior
 from jaxblr.exact.statistics import Statistics
-from jaxblr.numerics.memory import host_memory, require_room, size_of
-from jaxblr.parallel.folding import Programs, fold_groups, nothing
+from jaxblr.parallel.folding import fold_groups, nothing
 from jaxblr.parallel.rows import on_host
 from jaxblr.parallel.tiles import find_runs
 
 # A row's number and its group's are sorted together in 64 bits.
 _MOST_ROWS = 2_000_000_000
-_PROGRAMS = Programs.compiled_by(jax.jit)
 
 
 def update_groups(
@@ -42,7 +43,7 @@ def update_groups(
     """
     rows, group = on_host((X, y, precision, mask)), np.asarray(group)
     check_columns("X", rows.X.shape, prior.num_coefficients, 2)
-    if rows.batch_shape or group.shape != rows.y.shape or group.dtype.kind not in "iu":
+    if Rows(*rows).batch_shape or group.shape != rows.y.shape or group.dtype.kind not in "iu":
         raise ValueError(
             "X must be (n, p), y (n,) and group (n,) integers, not "
             f"{rows.X.shape}, {rows.y.shape} and {group.shape} of {group.dtype}"
@@ -63,7 +64,13 @@ def update_groups(
     if not len(group):
         return prior.broadcast_to((count,))
     base = jax.device_get(prior.broadcast_to((count,))) if prior.batch_shape else prior
-    return prior.holding(jax.device_put(fold_groups(rows, runs, base.triangle, _PROGRAMS)))
+    found, _ = with_enough_digits(
+        lambda rows: jax.device_put(fold_groups(rows, runs, base.triangle)),
+        rounding_matters,
+        rows,
+        send=False,
+    )
+    return prior.holding(found)
 
 
 def compress_groups(

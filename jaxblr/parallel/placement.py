@@ -8,7 +8,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxblr.numerics.batching import Tree
+from jaxblr.core.batching import Tree
+from jaxblr.core.platforms import platform
 
 
 def local_mesh(devices: Sequence[Any] | None) -> Mesh:
@@ -26,7 +27,7 @@ def sharded(function: Callable[..., Tree], mesh: Mesh) -> Callable[..., Tree]:
 def chunk_bytes(memory: int | None) -> int:
     """The size of one device's chunk. Two are in flight, each with its working space."""
     if memory is None:
-        return 2**24 if jax.default_backend() == "cpu" else 2**28
+        return platform().transfer
     if memory <= 0:
         raise ValueError(f"memory is a number of bytes, and must be positive, not {memory}")
     return int(memory) // 4

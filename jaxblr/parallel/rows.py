@@ -10,11 +10,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxblr.exact.inputs import check_rows
+from jaxblr.core.batching import aligned
+from jaxblr.core.inputs import check_rows
+from jaxblr.core.memory import host_copy, size_of
+from jaxblr.core.padding import Data
+from jaxblr.exact.intake import rounding_matters, with_enough_digits
 from jaxblr.exact.statistics import Statistics, compress, merge
-from jaxblr.numerics.batching import aligned
-from jaxblr.numerics.memory import host_copy, size_of
-from jaxblr.numerics.rows import Rows
 from jaxblr.parallel.placement import chunk_bytes, exchange, local_mesh, own_share, padded, sharded
 
 
@@ -47,27 +48,27 @@ def compress_chunks(
     for piece, counts in _pieces(
         chunks, mesh.size, chunk_bytes(memory), across_hosts and y is not None
     ):
-        part = _compressor(mesh)(piece, counts)
+        run = functools.partial(_compress_piece, mesh, counts)
+        part, _ = with_enough_digits(run, lambda s: rounding_matters(s.triangle), piece, send=False)
         # Waiting for the total so far keeps the reader from running ahead of the devices.
         total = part if total is None else _merger(mesh)(jax.block_until_ready(total), part)
     if total is None:
         raise ValueError("the iterable gave no chunks")
     total = exchange(total, across_hosts)
-    parts = (jax.tree.map(lambda x, k=k: x[k], total) for k in range(len(total.triangle.y_shift)))
+    parts = (jax.tree.map(lambda x, k=k: x[k], total) for k in range(total.batch_shape[0]))
     return jax.tree.map(jnp.asarray, functools.reduce(merge, parts))
 
 
-def on_host(chunk: Sequence[Any]) -> Rows:
+def on_host(chunk: Sequence[Any]) -> Data:
     """A chunk whose shapes are checked, and none of whose rows are read yet."""
-    parts: list[Any] = [None if part is None else np.asanyarray(part) for part in chunk]
-    rows = Rows(*parts)
-    shapes = jax.eval_shape(check_rows, *rows)
+    rows = jax.tree.map(np.asarray, Data.of(*chunk))
+    shapes = Data(*jax.eval_shape(check_rows, *rows)[:4])
     return jax.tree.map(lambda part, like: np.broadcast_to(part, like.shape), rows, shapes)
 
 
 def _pieces(
-    chunks: Iterable[Rows], devices: int, budget: int, shared: bool
-) -> Iterator[tuple[Rows, Any]]:
+    chunks: Iterable[Data], devices: int, budget: int, shared: bool
+) -> Iterator[tuple[Data, Any]]:
     """Rows with a first axis for the devices, in few shapes, and how many each device has."""
     for rows in chunks:
         n = rows.X.shape[-2]
@@ -79,7 +80,7 @@ def _pieces(
                 length //= 16
 
             cut = functools.partial(_cut, slice(start, start + count), devices, length)
-            piece = Rows(cut(-2, rows.X), *jax.tree.map(functools.partial(cut, -1), rows[1:]))
+            piece = Data(cut(-2, rows.X), *jax.tree.map(functools.partial(cut, -1), rows[1:]))
             yield piece, (count - length * np.arange(devices)).astype(np.int32)
 
 
@@ -87,16 +88,20 @@ def _cut(rows: slice, devices: int, length: int, axis: int, part: Any) -> Any:
     axis += part.ndim
     some = padded(part[(slice(None),) * axis + (rows,)], devices * length, axis)
     shape = (*part.shape[:axis], devices, length, *part.shape[axis + 1 :])
+    return np.moveaxis(some.reshape(shape), axis, 0)
+
+
+def _compress_piece(mesh: Mesh, counts: np.ndarray, piece: Data) -> Statistics:
     # A copy, since an iterator may fill the same arrays again while this piece runs.
-    return host_copy(np.moveaxis(some.reshape(shape), axis, 0))
+    return _compressor(mesh)(jax.tree.map(host_copy, piece), counts)
 
 
 @functools.cache
 def _compressor(mesh: Mesh) -> Any:
-    def of_share(rows: Rows, count: Array) -> Statistics:
-        real = jnp.arange(rows.X.shape[-2], dtype=jnp.int32) < count
+    def of_share(rows: Data, count: Array) -> Statistics:
+        real = jnp.arange(check_rows(*rows).X.shape[-2], dtype=jnp.int32) < count
         mask = real if rows.mask is None else jnp.logical_and(*aligned(rows.mask, real))
-        return compress(rows.X, rows.y, precision=rows.weight, mask=mask)
+        return compress(rows.X, rows.y, precision=rows.precision, mask=mask)
 
     return sharded(jax.vmap(of_share), mesh)
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxblr.numerics.batching import chunk_elements
-from jaxblr.numerics.memory import host_zeros
-from jaxblr.numerics.rows import Rows
+from jaxblr.core.batching import chunk_elements
+from jaxblr.core.memory import host_zeros
+from jaxblr.core.padding import Data
 from jaxblr.parallel.blocks import block_size
 
 # In numbers read: work too small to weigh against a compilation.
@@ -54,7 +54,7 @@ class Runs(NamedTuple):
         )
 
 
-def gather(rows: Rows, places: np.ndarray) -> Rows:
+def gather(rows: Data, places: np.ndarray) -> Data:
     """Some of contiguous rows on the host, in memory that a CPU device can use in place."""
 
     def of(part: np.ndarray) -> np.ndarray:
@@ -93,6 +93,11 @@ class Layout(NamedTuple):
 
 def choose_layout(sizes: np.ndarray, p: int, last: Layout | None = None) -> Layout:
     """The cheapest layout for p columns, leaning to the `last` one used."""
+    # Every small table has one of two shapes, whatever its number of rows.
+    for layout in (Layout(2048, 1), Layout(256, 16)):
+        fits = len(sizes) <= layout.size and sizes.max(initial=0) <= layout.length
+        if fits and last in (None, layout) and p <= 30:
+            return layout
     distinct, repeats = np.unique(np.maximum(sizes, 1), return_counts=True)
 
     def later(length: int) -> int:

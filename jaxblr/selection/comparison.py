@@ -1,23 +1,27 @@
 """Score a model by its leave-one-out predictives and its evidence, and compare such scores."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
+from jaxblr.core.batching import aligned, with_rank
+from jaxblr.core.floats import diagonal
+from jaxblr.core.inputs import batch_shape, check_rows
+from jaxblr.core.padding import Data, trimmed
+from jaxblr.core.programs import compiled, exportable
+from jaxblr.core.rows import Rows
 from jaxblr.exact.belief import NIG, examine
 from jaxblr.exact.distributions import StudentT
-from jaxblr.exact.inputs import batch_shape, check_rows, compiled
-from jaxblr.exact.posterior import evidence_between, update
-from jaxblr.numerics.batching import aligned, with_rank
-from jaxblr.numerics.floats import diagonal
-from jaxblr.numerics.rows import Rows
-from jaxblr.selection.leave_one_out import leave_out, present
+from jaxblr.exact.posterior import evidence_between
+from jaxblr.linalg.triangle import in_columns
+from jaxblr.selection.leave_one_out import leave_out
 
 
+@exportable
 class LooScore(NamedTuple):
     """How well a model predicts each of its rows from the others."""
 
@@ -41,6 +45,7 @@ class LooScore(NamedTuple):
     """The responses, with NaN for absent rows."""
 
 
+@exportable
 class Comparison(NamedTuple):
     """A table of m models, in the order given. A model whose fit has a status is NaN throughout."""
 
@@ -61,7 +66,6 @@ class Comparison(NamedTuple):
     """How many rows are left out of every score because some model flags them."""
 
 
-@compiled()
 def loo_score(
     prior: NIG,
     X: Float[ArrayLike, "... n p"],
@@ -81,27 +85,33 @@ def loo_score(
     >>> round(float(found.score), 2), int(found.num_scored), found.flagged.tolist()
     (-8.54, 4, [False, False, False, False, True])
     """
-    posterior = update(prior, X, y, precision=precision, mask=mask)
-    rows = check_rows(X, y, precision, mask)
-    found = leave_out(prior, rows, posterior, sigma2)
+    errors, posterior, used, n = leave_out(prior, Data.of(X, y, precision, mask), sigma2, True)
+    score = _score(errors, prior, posterior, sigma2, *used)
+    by_row = {name: getattr(score, name) for name in ("log_predictive", "pit", "flagged", "y")}
+    return score if n is None else score._replace(**trimmed(by_row, n))
+
+
+@compiled()
+def _score(found: StudentT, prior: NIG, posterior: NIG, sigma2: Any, *data: Any) -> LooScore:
+    rows = check_rows(*data)
     shape, rows = found.loc.shape, rows.with_batch_rank(found.loc.ndim - 1)
     scored = found.scale > 0
     # Harmless values stand in for NaN, which would reach the derivatives of the other rows.
-    loc, scale, given = (jnp.where(scored, x, 1) for x in (found.loc, found.scale, rows.y))
+    loc, scale = (jnp.where(scored, x, 1) for x in (found.loc, found.scale))
     safe = StudentT(loc, scale, jnp.where(found.df > 0, found.df, 1))
-    terms, flagged = safe.log_prob(given), present(rows) & ~scored
+    terms, flagged = safe.log_prob(0), rows.present() & ~scored
     evidence = evidence_between(prior, posterior, sigma2=sigma2, allow_improper=True)
     return LooScore(
         *_sum_and_error(terms, scored),
         scored.sum(-1, dtype=jnp.int32),
         flagged.sum(-1, dtype=jnp.int32),
         jnp.where(scored, terms, jnp.nan),
-        jnp.where(scored, safe.cdf(given), jnp.nan),
+        jnp.where(scored, safe.cdf(0), jnp.nan),
         flagged,
         examine(posterior, sigma2).status,
         evidence,
         jnp.broadcast_to(_improper_part(prior, rows, sigma2), shape[:-1]),
-        jnp.broadcast_to(jnp.where(present(rows), rows.y, jnp.nan), shape),
+        jnp.broadcast_to(jnp.where(rows.present(), rows.y, jnp.nan), shape),
     )
 
 
@@ -128,9 +138,9 @@ def _mix(x: Array, salt: ArrayLike = 1) -> Array:
 def _improper_part(prior: NIG, rows: Rows, sigma2: ArrayLike | None) -> Array:
     """A checksum of the flat columns, in any order, and of an improper law of σ². 0 if proper."""
     prior, rows = lax.stop_gradient((prior, rows))
-    found, sums, rank = examine(prior, sigma2), prior.triangle.sums, rows.X.ndim - 2
+    found, sums, rank = examine(prior, sigma2), in_columns(prior.triangle), rows.X.ndim - 2
     place = with_rank(jnp.arange(rows.X.shape[-2], dtype=jnp.uint32)[:, None], rank + 2)
-    columns = _mix(jnp.where(present(rows)[..., None], rows.X, 0), place).sum(-2, dtype=jnp.uint32)
+    columns = jnp.where(rows.present()[..., None], _mix(rows.X, place), 0).sum(-2, dtype=jnp.uint32)
     flat = with_rank(diagonal(sums.factor) == 0, rank + 1)
     of_columns = jnp.where(flat, _mix(columns), 0).sum(-1, dtype=jnp.uint32)
     of_factor = with_rank(_mix(sums.factor).sum(-2, dtype=jnp.uint32), rank + 1)
@@ -170,7 +180,7 @@ def compare_models(scores: Sequence[LooScore]) -> Comparison:
             f"the models were fitted to different numbers of rows, {lengths}. {remedy}"
         )
     batch_shape(**{f"model {k}": s.score.shape for k, s in enumerate(scores)})
-    table, differs = _compare(list(scores))
+    table, differs = _compare(*scores)
     if not isinstance(differs, jax.core.Tracer) and differs.any():
         *_, model, row = (int(k) for k in jnp.argwhere(differs, size=1)[0])
         raise ValueError(
@@ -180,8 +190,8 @@ def compare_models(scores: Sequence[LooScore]) -> Comparison:
     return table
 
 
-@jax.jit
-def _compare(scores: list[LooScore]) -> tuple[Comparison, Bool[Array, "*batch m n"]]:
+@compiled()
+def _compare(*scores: LooScore) -> tuple[Comparison, Bool[Array, "*batch m n"]]:
     batch = jnp.broadcast_shapes(*(s.score.shape for s in scores))
     dtype = max((s.score.dtype for s in scores), key=lambda dtype: dtype.itemsize)
     coarsest = min((s.score.dtype for s in scores), key=lambda dtype: dtype.itemsize)

@@ -7,18 +7,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxblr.core.programs import compiled, exportable
 from jaxblr.exact.belief import NIG
-from jaxblr.exact.inputs import compiled
 from jaxblr.exact.priors import nig
 from jaxblr.exact.statistics import Statistics, compress
-from jaxblr.numerics import triangle as triangles
-from jaxblr.numerics.triangle import Triangle
+from jaxblr.linalg import triangle as triangles
+from jaxblr.linalg.triangle import Triangle
 from jaxblr.selection.pooling import drop_intercept, fit_noise, fit_pooled
 from jaxblr.selection.scales import fit_scales
 
 Kind = Literal["ridge", "columns", "pooled", "variance"]
 
 
+@exportable
 class FittedPrior(NamedTuple):
     """A prior, and for each fit whether the search for it converged."""
 
@@ -26,7 +27,6 @@ class FittedPrior(NamedTuple):
     converged: Bool[Array, "..."]
 
 
-@compiled("kind", "flat_intercept", "standardise", "max_steps")
 def fit_prior(
     X: Float[ArrayLike, "... n p"] | Statistics,
     y: Float[ArrayLike, "... n"] | None = None,
@@ -54,6 +54,13 @@ def fit_prior(
         data = compress(X, y, precision=precision, mask=mask)
     else:
         raise ValueError("give either X and y, or their Statistics alone")
+    return _fit_prior(data, kind, flat_intercept, standardise, max_steps)
+
+
+@compiled("kind", "flat_intercept", "standardise", "max_steps")
+def _fit_prior(
+    data: Statistics, kind: Kind | None, flat_intercept: bool, standardise: bool, max_steps: int
+) -> FittedPrior:
     triangle, batch = lax.stop_gradient(data.triangle), data.batch_shape
     kind = kind or ("pooled" if batch else "ridge")
     shared = kind in ("pooled", "variance")

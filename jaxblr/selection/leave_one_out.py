@@ -1,40 +1,54 @@
 """Exact leave-one-out predictives, from one fit."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxblr.exact.belief import NIG, examine
+from jaxblr.core.batching import (
+    Window,
+    at_most,
+    batchwise,
+    chunk_elements,
+    is_symbolic,
+    map_windows,
+    take,
+    with_rank,
+)
+from jaxblr.core.floats import finite, under_derivative
+from jaxblr.core.inputs import check_rows
+from jaxblr.core.padding import Data, trimmed
+from jaxblr.core.programs import compiled, from_python
+from jaxblr.core.rows import Rows
+from jaxblr.exact.belief import NIG, Examined, examine, without_nan
 from jaxblr.exact.distributions import StudentT
-from jaxblr.exact.inputs import check_rows, compiled
-from jaxblr.exact.marginals import predict
-from jaxblr.exact.posterior import update
-from jaxblr.numerics.batching import Window, batchwise, chunk_elements, map_windows, take, with_rank
-from jaxblr.numerics.floats import einsum, matvec, total
-from jaxblr.numerics.householder import fold_qr
-from jaxblr.numerics.leverage import leverages
-from jaxblr.numerics.rows import Rows, Source
-from jaxblr.numerics.solve import solve_rows
-from jaxblr.numerics.triangle import broadcast, reshift, with_batch_rank
+from jaxblr.exact.intake import is_split, take_in
+from jaxblr.exact.marginals import prediction_errors
+from jaxblr.linalg.absorb import FEW_ROWS, absorb_by_qr
+from jaxblr.linalg.leverage import complements, leverages
+from jaxblr.linalg.solve import Solution, solve, with_batch_axes
+from jaxblr.linalg.triangle import with_batch_rank
 
 # In place of a scale, this marks a row that must be fitted again.
 _REFIT = -1.0
 
 
 class _Fit(NamedTuple):
-    """A prior, rows, their posterior and any known σ², all with the same number of batch axes."""
+    """A prior, rows, their posterior, its solution and any known σ², all of one batch rank."""
 
     prior: NIG
     rows: Rows
     posterior: NIG
+    solution: Solution
     sigma2: Array | None
 
 
-@compiled()
 def loo(
     prior: NIG,
     X: Float[ArrayLike, "... n p"],
@@ -58,79 +72,87 @@ def loo(
     >>> [round(float(mean), 3) for mean in loo(reference_prior(1), X, y).loc]
     [5.0, 4.667, 4.333, 2.0]
     """
-    posterior = update(prior, X, y, precision=precision, mask=mask)
-    return leave_out(prior, check_rows(X, y, precision, mask), posterior, sigma2)
+    data = Data.of(X, y, precision, mask)
+    found, _, _, n = leave_out(prior, data, sigma2, as_errors=False)
+    if n is None:
+        return found
+    return StudentT(**trimmed({"loc": found.loc, "scale": found.scale}, n), df=found.df)
 
 
-def leave_out(prior: NIG, rows: Rows, posterior: NIG, sigma2: ArrayLike | None) -> StudentT:
-    """`loo`, given the posterior of all the rows."""
-    found = examine(posterior, sigma2)
+def leave_out(
+    prior: NIG, data: Data, sigma2: ArrayLike | None, as_errors: bool
+) -> tuple[StudentT, NIG, Data, int | None]:
+    """`loo`, less y if `as_errors`; the posterior; the data as used; their length if now padded."""
+    # Padding would hide that a design is wide.
+    n, p = (0, 0, *np.shape(data.X))[-2:]
+    posterior, used = take_in(prior, data, max(2 * p, FEW_ROWS) + 1)
+    at_once = not from_python() or is_split(prior, data)
+    found, marked = _leave_out(prior, posterior, sigma2, *used, as_errors=as_errors, refit=at_once)
+    if not at_once and marked.item():
+        found = _refit_marked(found, prior, posterior, sigma2, *used, as_errors=as_errors)
+    return found, posterior, used, None if found.loc.shape[-1] == n else n
+
+
+def _fit(prior: NIG, posterior: NIG, sigma2: Any, data: tuple) -> tuple[_Fit, Examined]:
+    found, rows = examine(posterior, sigma2), check_rows(*data)
     rank, dtype = found.status.ndim, posterior.dtype
-    posterior = posterior.holding(posterior.triangle._replace(known=found.solution))
 
     def lifted(nig: NIG) -> NIG:
         rest = (with_rank(part, rank) for part in (nig.initial_a, nig.flat))
         return NIG(with_batch_rank(nig.triangle, rank), *rest)
 
+    solution = with_batch_axes(solve(posterior.triangle, posterior.memo), rank, rank)
     known = None if sigma2 is None else with_rank(jnp.asarray(sigma2, dtype), rank)
-    fit = _Fit(lifted(prior.astype(dtype)), rows.with_batch_rank(rank), lifted(posterior), known)
-    df = with_rank(2 * found.a - 1 if sigma2 is None else jnp.full_like(found.a, jnp.inf), rank)
-    return StudentT(
-        *_predictives(fit), jnp.where((found.status == 0) & (df > 0), df, jnp.nan)[..., None]
-    )
+    parts = lifted(prior.astype(dtype)), rows.with_batch_rank(rank), lifted(posterior)
+    return _Fit(*parts, solution, known), found
 
 
-def present(rows: Rows) -> Bool[Array, "... n"]:
-    """Which rows are neither masked nor of precision zero."""
-    weights = rows.weights()
-    return with_rank(jnp.ones(1, bool), rows.y.ndim) if weights is None else weights != 0
+@compiled("as_errors", "refit")
+def _leave_out(
+    prior: NIG, posterior: NIG, sigma2: Any, *data: Any, as_errors: bool, refit: bool
+) -> tuple[StudentT, Bool[Array, ""]]:
+    """The predictives, and whether any is still marked to be fitted again."""
+    fit, found = _fit(prior, posterior, sigma2, data)
+    df = 2 * found.a - 1 if sigma2 is None else jnp.full_like(found.a, jnp.inf)
+    df = jnp.where((found.status == 0) & (with_rank(df, found.status.ndim) > 0), df, jnp.nan)
+    loc, scale, marked = _predictives(as_errors, refit)(fit)
+    return StudentT(loc, scale, df[..., None]), marked.any()
 
 
-def _from_leverages(fit: _Fit, condition: Array, floor: float) -> tuple[Array, Array, Array]:
-    """Each row's 1 - h, its weighted residual, and the least 1 - h that keeps enough digits."""
-    leverage, residual = leverages(fit.posterior.triangle, fit.rows)
-    return 1 - leverage, residual, 2e5 * floor * jnp.finfo(leverage.dtype).eps * condition**2
+@compiled("as_errors", donate_argnames="found")
+def _refit_marked(
+    found: StudentT, prior: NIG, posterior: NIG, sigma2: Any, *data: Any, as_errors: bool
+) -> StudentT:
+    fit, shape = _fit(prior, posterior, sigma2, data)[0], found.loc.shape
+    loc, scale = (x.reshape(-1, shape[-1]) for x in (found.loc, found.scale))
+    loc, scale = _refit(fit, as_errors, shape[:-1], (scale < 0).any(-1), loc, scale)
+    return StudentT(loc.reshape(shape), scale.reshape(shape), found.df)
 
 
-def _from_complements(fit: _Fit, condition: Array, floor: float) -> tuple[Array, Array, Array]:
-    """The same in O(n (n + p) p), for designs so wide that 1 - h is small and would cancel.
-
-    It is the sum of squares of a row of I - H, where H is the hat matrix of the rows stacked on
-    the prior's. An error in the factor moves that sum only to second order.
-    """
-    triangle, rows = fit.posterior.triangle, fit.rows
-    factor, prior = (
-        triangle.sums.factor,
-        reshift(fit.prior.triangle, triangle.x_shift, triangle.y_shift).sums,
-    )
-    X, y = rows.shifted_X(triangle.x_shift), rows.shifted_y(triangle.y_shift)
-    influence = solve_rows(factor, solve_rows(factor, X, transpose=True))
-    beta = solve_rows(factor, triangle.sums.target[..., None, :])[..., 0, :]
-    identity = with_rank(jnp.eye(X.shape[-2], dtype=X.dtype), X.ndim)
-    hat = (einsum("...ip,...jp->...ij", influence, block) for block in (X, prior.factor))
-    of_rows, of_prior = lax.optimization_barrier(tuple(hat))
-    of_rows = identity - of_rows
-    residual = matvec(of_rows, y - matvec(X, beta))
-    residual -= matvec(of_prior, prior.target - matvec(prior.factor, beta))
-    squares = total(of_rows**2)
-    error = condition * (jnp.sqrt(squares) + 1e3 * jnp.finfo(X.dtype).eps * condition)
-    return squares + total(of_prior**2), residual, lax.stop_gradient(floor * error / 30)
+def _cleared(rows: Rows) -> Rows:
+    """Without NaN or negative weights, which give their data set a status anyway."""
+    weight = None if rows.weight is None else jnp.abs(rows.weight)
+    return rows._replace(weight=weight).map(lambda x, _: x if x.dtype == bool else finite(x))
 
 
-def _downdate(fit: _Fit, floor: float) -> tuple[Array, Array]:
+def _downdate(fit: _Fit, as_errors: bool, floor: float) -> tuple[Array, Array]:
     """Locations and scales from the one fit. Rows that keep too few digits are marked `_REFIT`.
 
     `floor` is the least share of a number that may be left by a difference of exact terms.
     """
     rows, (n, p) = fit.rows, fit.rows.X.shape[-2:]
-    found, eps = examine(fit.posterior, fit.sigma2), jnp.finfo(rows.X.dtype).eps
+    rows = under_derivative(rows, _cleared(rows))
+    found = examine(fit.posterior.remembering(fit.solution), fit.sigma2)
+    eps = jnp.finfo(rows.X.dtype).eps
     condition, terms = (x[..., None] for x in (found.solution.condition, found.solution.terms))
-    if 0 < n <= 2 * p:
-        slack, residual, least = _from_complements(fit, condition, floor)
-        least = jnp.clip(least, floor * slack, 0.25)
+    # `slack` is 1 - h, and `least` the smallest value of it that keeps enough digits.
+    if at_most(n, 2 * p):
+        own, of_prior, residual = complements(found.triangle, without_nan(fit.prior.triangle), rows)
+        slack, error = own + of_prior, condition * (jnp.sqrt(own) + 1e3 * eps * condition)
+        least = lax.stop_gradient(jnp.clip(floor * error / 30, floor * slack, 0.25))
     else:
-        slack, residual, least = _from_leverages(fit, condition, floor)
-        least = jnp.clip(least, floor, 0.25)
+        leverage, residual = leverages(found.triangle, found.solution.coefficients, rows)
+        slack, least = 1 - leverage, jnp.clip(2e5 * floor * eps * condition**2, floor, 0.25)
     # Without the barrier, each result below would work these out again.
     slack, residual, least, terms, status, a, b = lax.optimization_barrier(
         (slack, residual, least, terms, found.status, found.a, found.b)
@@ -149,19 +171,20 @@ def _downdate(fit: _Fit, floor: float) -> tuple[Array, Array]:
         variance = jnp.maximum(squares - lost, 0) * (1 / jnp.where(answered, df, 1))
     else:
         variance = fit.sigma2[..., None]
-    answered &= present(rows)
-    spread = 1 if rows.weight is None else lax.rsqrt(jnp.where(present(rows), rows.weight, 1))
+    answered &= rows.present()
+    spread = 1 if rows.weight is None else lax.rsqrt(jnp.where(rows.present(), rows.weight, 1))
     scale = jnp.sqrt(jnp.where(answered & ~fragile, variance, 1) * inflation) * spread
-    loc = jnp.where(answered, rows.y - residual * inflation * spread, jnp.nan)
+    loc = jnp.where(answered, (0 if as_errors else rows.y) - residual * inflation * spread, jnp.nan)
     return loc, jnp.where(answered, jnp.where(fragile, _REFIT, scale), jnp.nan)
 
 
 def _refit(
-    fit: _Fit, batch: tuple[int, ...], left: Array, loc: Array, scale: Array
+    fit: _Fit, as_errors: bool, batch: tuple[int, ...], left: Array, loc: Array, scale: Array
 ) -> tuple[Array, Array]:
     """Fit again without each marked row, one row of a few of the data sets `left` at a time."""
-    count, (n, p) = len(left), fit.rows.X.shape[-2:]
-    group = max(1, min(count // 8, chunk_elements() // (4 * (n + p) * p)))
+    count, (n, p) = left.shape[0], fit.rows.X.shape[-2:]
+    room = 1 if is_symbolic(count, n) else min(count // 8, chunk_elements() // (4 * (n + p) * p))
+    group = max(1, room)
 
     def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         left, loc, scale = carry
@@ -173,51 +196,58 @@ def _refit(
         marked = scale[sets] < 0
         row = jnp.argmax(marked, -1)[:, None]
         others = jnp.arange(n, dtype=row.dtype)[None] != row
-        # Of the ways to a triangle, QR alone takes any rows, and it compiles in a third the time.
-        given = prior.triangle, rows._replace(mask=present(rows) & others)
-        base, rest = jax.tree.map(lambda leaf: leaf[:, None], given)
-        triangle = fold_qr(
-            broadcast(base, (group, 1), (group, 1)), Source(rest, (group,), Window(0, group))
-        )
-        posterior = prior.holding(jax.tree.map(lambda leaf: leaf[:, 0], triangle))
-        weight = None if rows.weight is None else jnp.take_along_axis(rows.weight, row, 1)
-        x = jnp.take_along_axis(rows.X, row[..., None], 1)
-        found, at = predict(posterior, x, precision=weight, sigma2=sigma2), (into[:, None], row)
+        rest = rows._replace(mask=rows.present() & others)
+        posterior = prior.holding(absorb_by_qr(prior.triangle, rest))
+        own = rows.map(lambda x, axis: jnp.take_along_axis(x, row[..., *[None] * (-1 - axis)], 1))
+        found, at = prediction_errors(posterior, own, sigma2), (into[:, None], row)
         return (
             left.at[into].set((marked & others).any(-1), mode="drop"),
-            loc.at[at].set(found.loc, mode="drop"),
+            loc.at[at].set(found.loc + (0 if as_errors else own.y), mode="drop"),
             scale.at[at].set(found.scale, mode="drop"),
         )
 
     return lax.while_loop(lambda carry: carry[0].any(), step, (left, loc, scale))[1:]
 
 
-@jax.custom_jvp
-@batchwise
-def _predictives(fit: _Fit) -> tuple[Array, Array]:
-    floor = float(jnp.finfo(fit.posterior.dtype).eps) ** 0.2
-    known = () if fit.sigma2 is None else fit.sigma2.shape
-    batch, (n, p) = jnp.broadcast_shapes(fit.posterior.batch_shape, known), fit.rows.X.shape[-2:]
-    if 0 in (*batch, n):
-        return (jnp.zeros((*batch, n), fit.rows.X.dtype),) * 2
+@cache
+def _predictives(as_errors: bool, refit: bool) -> Callable[[_Fit], tuple[Array, Array, Array]]:
+    """Gives locations, scales, and the data sets in which the one fit marked a row."""
 
-    def of_chunk(sets: Window) -> tuple[Array, Array, Array]:
-        some = jax.tree.map(lambda leaf: take(leaf, batch, sets), fit)
-        loc, scale = _downdate(lax.optimization_barrier(some), floor)
-        loc, scale = (jnp.broadcast_to(x, (sets.size, n)) for x in (loc, scale))
-        return (lax.optimization_barrier(scale) < 0).any(-1), loc, scale
+    def of_batch(fit: _Fit) -> tuple[Array, Array, Array]:
+        floor, (n, p) = float(jnp.finfo(fit.posterior.dtype).eps) ** 0.2, fit.rows.X.shape[-2:]
+        batch = jnp.broadcast_shapes(
+            *(x.shape[: fit.rows.y.ndim - 1] for x in jax.tree.leaves(fit))
+        )
+        if 0 in (*batch, n):
+            return *[jnp.zeros((*batch, n), fit.rows.X.dtype)] * 2, jnp.zeros(batch, bool)
 
-    own = 1 if math.prod(fit.posterior.triangle.design_shape) == 1 else p
-    found = map_windows(of_chunk, math.prod(batch), 4 * chunk_elements() // (n * (own + 3)))
-    loc, scale = _refit(fit, batch, *found)
-    return loc.reshape(*batch, n), scale.reshape(*batch, n)
+        def of_chunk(sets: Window) -> tuple[Array, Array, Array]:
+            some = jax.tree.map(lambda leaf: take(leaf, batch, sets), fit)
+            loc, scale = _downdate(lax.optimization_barrier(some), as_errors, floor)
+            loc, scale = (jnp.broadcast_to(x, (sets.size, n)) for x in (loc, scale))
+            return (lax.optimization_barrier(scale) < 0).any(-1), loc, scale
 
+        own = 1 if math.prod(fit.posterior.triangle.design_shape) == 1 else p
+        limit = 4 * chunk_elements() // (n * (own + 3))
+        marked, loc, scale = map_windows(of_chunk, math.prod(batch), limit)
+        if refit:
+            loc, scale = _refit(fit, as_errors, batch, marked, loc, scale)
+        return loc.reshape(*batch, n), scale.reshape(*batch, n), marked.reshape(batch)
 
-@_predictives.defjvp
-def _predictives_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    """The derivative of the one-fit formula, which is NaN for a row where it keeps no digits."""
-    floor = float(jnp.finfo(primals[0].posterior.dtype).eps) ** 0.55
-    found = _predictives(*primals)
-    (_, scale), changes = jax.jvp(lambda fit: _downdate(fit, floor), primals, tangents)
-    factor = jnp.where(jnp.isnan(found[1]), 0, jnp.where(scale < 0, jnp.nan, jnp.ones_like(scale)))
-    return found, tuple(change * factor for change in changes)
+    predictives = jax.custom_jvp(batchwise(of_batch, lambda fit: fit.rows.y.ndim - 1))
+
+    @predictives.defjvp
+    def rule(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+        """The derivative of the one-fit formula, which is NaN for a row where it keeps no digits."""
+        floor, found = (
+            float(jnp.finfo(primals[0].posterior.dtype).eps) ** 0.55,
+            predictives(*primals),
+        )
+        downdate = partial(_downdate, as_errors=as_errors, floor=floor)
+        (_, scale), changes = jax.jvp(downdate, primals, tangents)
+        absent = jnp.isnan(found[1])
+        kept = jnp.where((scale < 0) & ~absent, jnp.nan, jnp.ones_like(scale))
+        changes = [jnp.where(absent, 0, change * kept) for change in changes]
+        return found, (*changes, np.zeros(found[2].shape, jax.dtypes.float0))
+
+    return predictives

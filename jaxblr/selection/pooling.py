@@ -4,19 +4,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxblr.core.batching import select
+from jaxblr.core.floats import diagonal, einsum, matvec, nonzero
+from jaxblr.core.rows import Rows
 from jaxblr.exact.belief import NIG, examine
 from jaxblr.exact.posterior import condition, log_variance_integral
 from jaxblr.exact.priors import nig, reference_prior
 from jaxblr.exact.statistics import Statistics
-from jaxblr.numerics import triangle as triangles
-from jaxblr.numerics.absorb import absorb
-from jaxblr.numerics.batching import select
-from jaxblr.numerics.floats import diagonal, einsum, matvec, nonzero, total
-from jaxblr.numerics.minimise import minimise
-from jaxblr.numerics.rows import Rows
-from jaxblr.numerics.solve import solve_rows
-from jaxblr.numerics.triangle import Sums, Triangle
+from jaxblr.linalg import triangle as triangles
+from jaxblr.linalg.absorb import absorb
+from jaxblr.linalg.kernels.substitution import solve_rows
+from jaxblr.linalg.triangle import Sums, Triangle
 from jaxblr.selection.scales import marginalise
+from jaxblr.special.minimise import minimise
 
 # The least prior standard deviation, in standard errors of a typical data set. Groups that do not
 # differ have their optimum at zero, where V would be singular.
@@ -58,9 +58,9 @@ def fit_pooled(
     """The NIG prior under which the groups are most probable."""
     p, dtype = groups.columns, groups.dtype
     groups = triangles.broadcast(groups, groups.batch_shape, groups.batch_shape)
-    usable = jnp.isfinite(groups.sums.residual + groups.sums.log_weight + total(groups.sums.target))
+    usable = triangles.is_finite(groups) & jnp.isfinite(triangles.log_weight(groups))
     groups = select(usable, groups, jax.tree.map(jnp.zeros_like, groups))
-    members = (groups.sums.count > 0).sum().astype(dtype)
+    members = (triangles.count(groups) > 0).sum().astype(dtype)
 
     def pool(sums: Sums) -> Triangle:
         width = sums.target.shape[-1]
@@ -72,8 +72,8 @@ def fit_pooled(
 
     # The search runs where the pooled fit is zero and a typical group has unit information, so
     # that it is well conditioned and ignores units.
-    centre = pool(triangles.as_given(groups))
-    data = triangles.reshift(groups, centre.x_shift[None], centre.y_shift[None]).sums
+    centre = triangles.shifts(pool(triangles.as_given(groups)))
+    data = triangles.in_columns(groups, jax.tree.map(lambda shift: shift[None], centre))
     data = drop_intercept(data) if flat_intercept else data
     whole = triangles.as_given(pool(data))
     typical = whole.factor / jnp.sqrt(members)
@@ -98,8 +98,7 @@ def fit_pooled(
     root = jnp.where(jnp.eye(len(root), dtype=bool), jnp.maximum(root, _TIGHTEST), root)
     rows = jnp.column_stack([typical, matvec(typical, origin) + jnp.sqrt(unit) * mean])
     rows = jnp.pad(solve_rows(root, rows.T).T, ((p - len(root), 0),) * 2)
-    prior = triangles.unshifted(rows[:, :p], rows[:, p], 2 * unit * jnp.exp(noise.sum()))
-    prior = prior._replace(x_shift=centre.x_shift, y_shift=centre.y_shift)
+    prior = triangles.from_factor(rows[:, :p], rows[:, p], 2 * unit * jnp.exp(noise.sum()), centre)
     flat = jnp.asarray(flat_intercept, dtype)
     a = jnp.where(jnp.isfinite(rows).all(), jnp.exp(noise[0]) - flat / 2, jnp.nan)
     return NIG(prior, a, flat), converged

@@ -4,19 +4,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxblr.numerics.absorb import absorb
-from jaxblr.numerics.floats import diagonal, matvec, nonzero, total
-from jaxblr.numerics.minimise import minimise
-from jaxblr.numerics.rows import Rows
-from jaxblr.numerics.triangle import Sums, unshifted
+from jaxblr.core.floats import matvec, nonzero, total
+from jaxblr.core.rows import Rows
+from jaxblr.linalg import triangle as triangles
+from jaxblr.linalg.absorb import absorb
+from jaxblr.linalg.triangle import Sums
+from jaxblr.special.minimise import minimise
 
 
 def marginalise(design: Array, target: Array) -> tuple[Array, Array]:
     """For `target ~ N(design u, I)` with standard normal u: ½ log det and the squared distance."""
-    zero = jnp.zeros(design.shape[-1], design.dtype)
-    ridge = unshifted(jnp.eye(len(zero), dtype=zero.dtype), zero, zero[0])
-    sums = absorb(ridge, Rows(design, target), final=True).sums
-    return total(jnp.log(diagonal(sums.factor))), sums.residual
+    prior = triangles.unit_ridge(design.shape[-1], design.dtype)
+    ridge = absorb(prior, Rows(design, target), final=True)
+    return total(jnp.log(triangles.pivots(ridge))), triangles.residual(ridge)
 
 
 def _spectrum(design: Float[Array, "p p"], target: Float[Array, " p"]) -> tuple[Array, Array]:

@@ -9,16 +9,16 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy import special
 
-from jaxblr.interop.host import Columns
-from jaxblr.numerics.floats import einsum, matvec
+from jaxblr.core.floats import einsum, matvec
+from jaxblr.core.programs import compiled
 from jaxblr.parallel.blocks import join, take
 from jaxblr.selection import Bernoulli, BetaBinomial, HyperG, ModelAverage, average_models
 from jaxblr.selection.averaging import mixture
 from jaxblr.tables.blocks import blockwise, float64
 from jaxblr.tables.design import Design, Rows
+from jaxblr.tables.intervals import Columns
 from jaxblr.tables.priors import Prior
 from jaxblr.tables.problems import MAX_NUMBERS, check_limit
-from jaxblr.tables.programs import program
 from jaxblr.tables.ragged import padded, tiled
 
 _KEPT, _LEAST_CHAINS = 1024, 32
@@ -59,12 +59,12 @@ def _of_one_set(
     return {"mean": mean, "std": std} | jax.vmap(of_row)(law.loc, law.scale, absent, mean, at)
 
 
-@program
+@compiled()
 def _marginals(*arguments: Any) -> dict[str, Array]:
     return jax.vmap(_of_one_set, (0, 0, 0, 0, None))(*arguments)
 
 
-@program
+@compiled()
 def _squares(average: ModelAverage) -> Float[Array, "sets kept"]:
     """Twice the scale of σ² in each kept model."""
     return jax.vmap(lambda one: _models(one).shrinkage.noise * one.data.norms[-1] ** 2)(average)

@@ -1,6 +1,6 @@
 """The frames by which models are chosen: leave-one-out, comparisons and inclusion."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,13 +10,12 @@ from scipy import special
 
 import jaxblr
 from jaxblr.exact import Status
-from jaxblr.interop.host import describe, multiples
 from jaxblr.tables import reports
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.conjugate import Conjugate, prior_of
 from jaxblr.tables.design import Rows
+from jaxblr.tables.intervals import describe, multiples
 from jaxblr.tables.problems import MAX_NUMBERS, InputError, announce, check_limit, quoted
-from jaxblr.tables.programs import program
 from jaxblr.tables.ragged import Padded, padded
 
 if TYPE_CHECKING:
@@ -28,22 +27,22 @@ _COMPARED = ("difference", "difference_error", "log_bayes_factor", "probability"
 _COUNTS = {"rows": "num_scored", "unscored": "num_flagged"}
 
 
-@program
-def _loo(prior: Any, X: Any, y: Any, precision: Any, mask: Any) -> tuple:
-    t = jaxblr.loo(prior, X, y, precision=precision, mask=mask)
+def _loo(prior: Any, X: Any, y: Any, **options: Any) -> tuple:
+    t = jaxblr.loo(prior, X, y, **options)
     return t.loc, t.scale, t.df, t.log_prob(y)
 
 
-@program
-def _loo_score(prior: Any, X: Any, y: Any, precision: Any, mask: Any) -> Any:
-    return jaxblr.loo_score(prior, X, y, precision=precision, mask=mask)
+def _batches(rows: Rows) -> Iterator[Padded]:
+    return padded(rows, few=32)
 
 
 @float64()
 def _run(function: Any, fit: "Fit", batch: Padded) -> Any:
     assert isinstance(fit.posterior, Conjugate)
     prior = prior_of(fit.posterior.prior, batch.sets)
-    return jax.device_get(function(prior, batch.X, batch.y, batch.precision, batch.mask))
+    return jax.device_get(
+        function(prior, batch.X, batch.y, precision=batch.precision, mask=batch.mask)
+    )
 
 
 def _size(fit: "Fit") -> int:
@@ -76,7 +75,7 @@ def loo(fit: "Fit", data: Any, level: float) -> pd.DataFrame:
     rows, responses = _fitted_rows(fit, data), fit.design.responses
     values = np.full((len(responses), len(_LOO), len(rows.X)), np.nan)
     status = np.full(rows.y.shape, Status.NONFINITE_INPUT, np.int64)
-    for batch in padded(rows):
+    for batch in _batches(rows):
         loc, scale, df, log_predictive = _run(_loo, fit, batch)
         with np.errstate(all="ignore"):
             pit = special.stdtr(df, (batch.y - loc) / scale)
@@ -103,7 +102,9 @@ def _gathered(
 
 
 def loo_score(fit: "Fit", data: Any) -> pd.DataFrame:
-    parts = [(b.sets, _run(_loo_score, fit, b)) for b in padded(_used(_fitted_rows(fit, data)))]
+    parts = [
+        (b.sets, _run(jaxblr.loo_score, fit, b)) for b in _batches(_used(_fitted_rows(fit, data)))
+    ]
     return reports.table(fit, _gathered(fit, parts, _SCORE | _COUNTS))
 
 
@@ -160,8 +161,8 @@ def compare(fits: "Sequence[Fit] | Mapping[str, Fit]", data: Any = None) -> pd.D
     rows = [_used(_fitted_rows(fit, data)) for fit in each]
     _check_same_rows(names, each, rows)
     parts = []
-    for batches in zip(*map(padded, rows), strict=True):
-        scores = [_run(_loo_score, *pair) for pair in zip(each, batches, strict=True)]
+    for batches in zip(*map(_batches, rows), strict=True):
+        scores = [_run(jaxblr.loo_score, *pair) for pair in zip(each, batches, strict=True)]
         with float64():
             parts.append((batches[0].sets, jax.device_get(jaxblr.compare_models(scores))))
     fields = _SCORE | dict(zip(_COMPARED, _COMPARED, strict=True)) | _COUNTS

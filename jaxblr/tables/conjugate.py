@@ -1,25 +1,50 @@
 """Exact posteriors of many data sets, held on the host."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from scipy import special
 
 from jaxblr import exact
+from jaxblr.core.programs import compiled
 from jaxblr.exact import NIG, Params, Statistics
-from jaxblr.interop.host import Columns, Solved, describe, multiples
-from jaxblr.parallel.blocks import block_size, take
-from jaxblr.tables.blocks import blockwise
-from jaxblr.tables.programs import program
+from jaxblr.linalg import triangle as triangles
+from jaxblr.linalg.solve import solve
+from jaxblr.parallel.blocks import block_size, by_rows, take
+from jaxblr.tables.blocks import blockwise, float64
+from jaxblr.tables.intervals import Columns, describe, multiples
 from jaxblr.tables.ragged import tiled
 
-_condition, _status = program(exact.condition), program(exact.status)
+
+class Marginals(NamedTuple):
+    """Of the coefficients and of σ², for each data set."""
+
+    status: np.ndarray
+    loc: np.ndarray
+    scale: np.ndarray
+    a: np.ndarray
+    b: np.ndarray
 
 
-@program
+@compiled()
+def _marginals(nig: NIG) -> Marginals:
+    nig = nig.remembering(solve(nig.triangle))
+    t, noise = exact.coefficients(nig), exact.noise_variance(nig)
+    return Marginals(exact.status(nig), t.loc, t.scale, noise.a, noise.b)  # type: ignore[arg-type]
+
+
+@compiled()
+def _predict(nig: NIG, X: Any, precision: Any) -> tuple:
+    """The location and scale of each row's predictive, and the scale of its mean."""
+    nig = nig.remembering(solve(nig.triangle))
+    t = exact.predict(nig, X, precision=precision)
+    return t.loc, t.scale, exact.contrast(nig, X).scale
+
+
+@compiled()
 def _evidence(prior: NIG, posterior: NIG) -> Any:
     return exact.evidence_between(prior, posterior, allow_improper=True)
 
@@ -35,6 +60,10 @@ def per_set(function: Any, like: Statistics | NIG, read: Any, extra: int = 0) ->
     return blockwise(function, count, block_size(count, 4 * p * (p + extra)), read)
 
 
+def marginals_of(nig: NIG) -> Marginals:
+    return per_set(_marginals, nig, lambda sets: (take(nig, sets),))
+
+
 @dataclass(frozen=True)
 class Conjugate:
     """A posterior for each data set, with the prior and the statistics that it came from."""
@@ -43,48 +72,49 @@ class Conjugate:
     prior: NIG
     nig: NIG
     status: np.ndarray
+    marginals: Marginals
 
     @classmethod
     def of(cls, prior: NIG, statistics: Statistics) -> "Conjugate":
         def read(sets: np.ndarray) -> tuple:
             return prior_of(prior, sets), take(statistics, sets)
 
-        if any(part.any() for part in prior.triangle.sums):
-            nig = per_set(_condition, statistics, read)
+        if not triangles.is_empty(prior.triangle):
+            nig = per_set(exact.condition, statistics, read)
         else:
             sets = np.arange(statistics.batch_shape[0]) % prior.batch_shape[0]
             nig = NIG(statistics.triangle, prior.initial_a[sets], prior.flat[sets])
-        return cls(statistics, prior, nig, per_set(_status, nig, lambda sets: (take(nig, sets),)))
+        marginals = marginals_of(nig)
+        return cls(statistics, prior, nig, marginals.status, marginals)
 
     @property
     def count(self) -> np.ndarray:
-        return np.asarray(self.statistics.triangle.sums.count).astype(np.int64)
+        return np.asarray(triangles.count(self.statistics.triangle)).astype(np.int64)
 
-    @cached_property
-    def _solved(self) -> Solved:
-        # A learned prior that fell short of the best is still a prior.
-        answered = (self.status == 0) | (self.status == exact.Status.NOT_CONVERGED)
-        return Solved.of(self.nig, answered)
+    @property
+    def _df(self) -> np.ndarray:
+        return 2 * self.marginals.a
 
-    def _marginals(self, C: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        solved = self._solved
-        loc, spread = solved.project((np.eye(solved.mean.shape[1]) if C is None else C.T)[None])
-        return loc, np.sqrt(spread * solved.variance[:, None])
+    def _of_contrasts(self, C: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        if C is None:
+            return self.marginals.loc.copy(), self.marginals.scale
+        found = per_set(exact.contrast, self.nig, lambda sets: (take(self.nig, sets), C), len(C))
+        return found.loc, found.scale
 
     def linear(self, C: np.ndarray | None, level: float) -> Columns:
         """The mean, std and interval of each entry of Cβ, or of β itself."""
-        return describe(*self._marginals(C), *multiples(self._solved.df[:, None], level))
+        return describe(*self._of_contrasts(C), *multiples(self._df[:, None], level))
 
     def positive(self, C: np.ndarray | None) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return special.stdtr(self._solved.df[:, None], np.divide(*self._marginals(C)))
+            return special.stdtr(self._df[:, None], np.divide(*self._of_contrasts(C)))
 
     def noise(self, level: float) -> Columns:
         """The median and interval of σ."""
-        a, at = np.unique(self._solved.df / 2, return_inverse=True)
+        a, at = np.unique(self.marginals.a, return_inverse=True)
         below = {"median": 0.5, "lower": (1 - level) / 2, "upper": (1 + level) / 2}
         return {
-            name: np.sqrt(self._solved.variance * (a / special.gammainccinv(a, q))[at])
+            name: np.sqrt(self.marginals.b / special.gammainccinv(a, q)[at])
             for name, q in below.items()
         }
 
@@ -103,26 +133,30 @@ class Conjugate:
         y: np.ndarray | None = None,
     ) -> Columns:
         """The predictive of each row in its own data set; or, given y, the `cdf` there."""
-        solved = self._solved
         if (sets == sets[0]).all():
-            sets = sets[:1]
-            (loc,), (spread,) = take(solved, sets).project(X.T[None])
+            sets, own = sets[:1], take(self.nig, sets[0])
+            with float64():
+                loc, scale, of_mean = by_rows(partial(_predict, own), X, precision)
         else:
-            own, at = tiled(sets)
-            loc, spread = np.empty((2, len(X)))
-            loc[at], spread[at] = take(solved, own).project(X.T.take(at, 1).swapaxes(0, 1))
-        variance = solved.variance[sets]
-        with np.errstate(all="ignore"):
-            noise = 1 if precision is None else np.where(precision >= 0, 1 / abs(precision), np.nan)
-            scale = np.sqrt((spread + noise) * variance)
-            if y is not None:
-                return {"cdf": special.stdtr(solved.df[sets], (y - loc) / scale)}
-        if precision is not None:
-            loc[np.isnan(noise)] = np.nan
-        std, reach = (each[sets] for each in multiples(solved.df, level))
-        half = np.sqrt(spread, out=spread) * (np.sqrt(variance) * reach)
+            loc, scale, of_mean = self._predict_in_tiles(sets, X, precision)
+        if y is not None:
+            with np.errstate(all="ignore"):
+                return {"cdf": special.stdtr(self._df[sets], (y - loc) / scale)}
+        std, reach = (each[sets] for each in multiples(self._df, level))
+        half = np.multiply(of_mean, reach, out=of_mean)
         bounds = {"mean_lower": loc - half, "mean_upper": loc + half}
         return describe(loc, scale, std, reach) | bounds
+
+    def _predict_in_tiles(self, sets: np.ndarray, X: np.ndarray, precision: Any) -> np.ndarray:
+        own, at = tiled(sets)
+        numbers = (at.shape[1] + 4 * X.shape[1]) * X.shape[1]
+
+        def read(tiles: np.ndarray) -> tuple:
+            return take(self.nig, own[tiles]), *take((X, precision), at[tiles])
+
+        found = np.empty((3, len(X)))
+        found[:, at] = blockwise(_predict, len(own), block_size(len(own), numbers), read)
+        return found
 
     def sample(self, seed: int, chains: int, draws: int) -> Params:
         """Independent draws, shaped `(sets, chains, draws, ...)`."""

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxblr import exact
-from jaxblr.interop.host import Columns
+from jaxblr.linalg.triangle import pivots
 from jaxblr.parallel.blocks import take
 from jaxblr.tables import choosing, columns
 from jaxblr.tables.blocks import float64
@@ -17,6 +17,7 @@ from jaxblr.tables.conjugate import Conjugate, prior_of
 from jaxblr.tables.design import Rows
 from jaxblr.tables.fitting import join_rows
 from jaxblr.tables.formula import columns_of
+from jaxblr.tables.intervals import Columns
 from jaxblr.tables.priors import FLAT, SHRINKING, is_named
 from jaxblr.tables.problems import InputError, Notes, quoted, suggestion
 
@@ -146,7 +147,7 @@ def _exact_densities(
     nig, prior = take(posterior.nig, own), prior_of(posterior.prior, np.array(own))
     after = np.exp(exact.coefficients(nig).log_prob(grid))
     # One made-up row for each flat coefficient makes the prior proper, and leaves the others alone.
-    flat = np.diag(prior.triangle.sums.factor) == 0
+    flat = np.asarray(pivots(prior.triangle)) == 0
     filled = exact.update(prior, np.eye(len(flat)), np.zeros(len(flat)), mask=flat)
     given = None if filled.a > 0 and filled.b > 0 else nig.b / nig.a
     before = np.exp(exact.coefficients(filled, sigma2=given).log_prob(grid))

@@ -9,31 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxblr
+from jaxblr.core.programs import compiled
 from jaxblr.exact import NIG, Statistics, Status, nig
-from jaxblr.numerics.triangle import unshifted
+from jaxblr.exact.priors import zellner
 from jaxblr.parallel.blocks import join, take
 from jaxblr.tables.blocks import blockwise, float64
 from jaxblr.tables.conjugate import Conjugate, per_set
 from jaxblr.tables.design import Design
 from jaxblr.tables.priors import Named, Prior, is_named
 from jaxblr.tables.problems import InputError
-from jaxblr.tables.programs import program
 
 
-@program
+@compiled()
 def _diagonal(mean: Any, variances: Any) -> NIG:
     return nig(mean, variances, 0.0, 0.0, diagonal_V=True).broadcast_to((1,))
 
 
-@program
-def _zellner(statistics: Statistics, g: Any, flat: Any) -> NIG:
-    """Zellner's prior from the triangle of X. Without its first row, that is of centred slopes."""
-    data = statistics.triangle
+@compiled("flat_intercept")
+def _zellner(statistics: Statistics, g: Any, flat_intercept: bool) -> NIG:
+    """Zellner's prior. A `g` of 0 stands for the number of rows."""
     g = jnp.where(g > 0, g, jnp.maximum(statistics.count, 1))
-    factor = (data.sums.factor / jnp.sqrt(g)[:, None, None]).at[:, 0].multiply(1 - flat)
-    prior = unshifted(factor, jnp.zeros_like(data.sums.target), jnp.zeros_like(g))
-    flat = jnp.full_like(g, flat)
-    return NIG(prior._replace(x_shift=data.x_shift), -flat / 2, flat)
+    return zellner(statistics, g, 0, 0, flat_intercept, False).broadcast_to(g.shape)
 
 
 def _tuned_ridge(statistics: Statistics, design: Design) -> tuple[NIG, np.ndarray]:
@@ -72,7 +68,7 @@ def _fixed(prior: Prior, design: Design, statistics: Statistics) -> NIG:
         with float64():
             return jax.device_get(prior.whole.astype(np.float64).broadcast_to((1,)))
     if is_named(prior.whole, "g"):
-        shared = (*prior.whole.args, 0.0)[0], float(design.has_intercept)
+        shared = (*prior.whole.args, 0.0)[0], design.has_intercept
         return per_set(_zellner, statistics, lambda sets: (take(statistics, sets), *shared))
     return _by_column(prior.columns)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jaxblr.linalg import triangle as triangles
 from jaxblr.parallel.blocks import take
 from jaxblr.tables.columns import Style
 from jaxblr.tables.conjugate import Conjugate
@@ -108,7 +109,7 @@ def fit_conjugate(
     for rows in source.rows(design, groups, notes, grow=True):
         accumulator.add(rows)
     statistics = accumulator.total()
-    if statistics is None or not statistics.triangle.sums.count.any():
+    if statistics is None or not triangles.count(statistics.triangle).any():
         raise InputError(_NO_ROWS)
     responses = len(design.responses)
     statistics = take(

@@ -5,18 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxblr.core.batching import chunk_elements
+from jaxblr.core.padding import Data, padded_length
 from jaxblr.exact import Statistics
-from jaxblr.numerics import rows as numerics
-from jaxblr.numerics.batching import chunk_elements
 from jaxblr.parallel.blocks import join, take
-from jaxblr.parallel.folding import Programs, fold_groups, merge_by_key, nothing
+from jaxblr.parallel.folding import fold_groups, merge_by_key, nothing
 from jaxblr.parallel.tiles import Layout, choose_layout, find_runs
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.design import Rows
 from jaxblr.tables.problems import MAX_NUMBERS, check_limit
-from jaxblr.tables.programs import program
-
-_PROGRAMS = Programs.compiled_by(program)
 
 
 class Accumulator:
@@ -37,8 +34,8 @@ class Accumulator:
         self._layout = choose_layout(runs.sizes, p, self._layout)
         X = np.ascontiguousarray(rows.X)
         for k, (y, present) in enumerate(zip(rows.y, rows.present, strict=True)):
-            own = numerics.Rows(X, y, rows.precision, present)  # type: ignore[arg-type]
-            found = fold_groups(own, runs, nothing(p, X.dtype), _PROGRAMS, self._layout)
+            own = Data(X, y, rows.precision, present)
+            found = fold_groups(own, runs, nothing(p, X.dtype), self._layout)
             self._parts.append((runs.group * responses + k, found))
         # Merging waits until it has as much new to do as old to copy.
         waiting = sum(len(keys) for keys, _ in self._parts[1:])
@@ -49,14 +46,14 @@ class Accumulator:
     def total(self) -> Statistics | None:
         """One member for each data set, in order; None before any row."""
         if len(self._parts) > 1:
-            self._parts = [merge_by_key(*join(self._parts), _PROGRAMS)]
+            self._parts = [merge_by_key(*join(self._parts))]
         return Statistics(self._parts[0][1]) if self._parts else None
 
 
 def tiled(sets: np.ndarray, length: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Rows in tiles of one length: the data set of each, and its rows, filled up by repeats."""
     runs = find_runs(sets)
-    length = length or -(-len(sets) // len(runs.sizes))
+    length = length or padded_length(-(-len(sets) // len(runs.sizes)), 1)
     pieces = [
         (runs.group[some.group], some.tiles(slice(None), length)[0]) for some in runs.cut(length)
     ]
@@ -74,16 +71,18 @@ class Padded(NamedTuple):
     mask: np.ndarray
 
 
-def padded(rows: Rows, least: int = 1) -> Iterator[Padded]:
+def padded(rows: Rows, least: int = 1, few: int = 0) -> Iterator[Padded]:
     """Every data set, for methods that need its rows together. Like sizes share a batch.
 
-    None is padded to fewer than `least` rows.
+    None is padded to fewer than `least` rows. With `few`, short ones are padded to a power of two
+    of at least that many, so that a few programs serve every length.
     """
     runs, responses = find_runs(rows.group), len(rows.y)
     sizes = runs.sizes
     left = np.argsort(-sizes, kind="stable")
     while len(left):
-        length = -(-max(int(sizes[left[0]]), least) // 8) * 8
+        length = max(int(sizes[left[0]]), least)
+        length = padded_length(length, few) if few and length <= 2**12 else -(-length // 8) * 8
         fits = length * np.arange(1, len(left) + 1) <= 3 * np.cumsum(sizes[left]) + 2**13
         batch, left = np.split(left, [max(1, int(fits.sum()))])
         at, inside = runs.tiles(np.tile(batch, responses), length)

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxblr import mcmc, selection
-from jaxblr.interop.host import Columns
 from jaxblr.parallel.blocks import join, take
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.design import Rows
+from jaxblr.tables.intervals import Columns
 from jaxblr.tables.priors import FLAT, SHRINKING, Named, Prior, is_named
 from jaxblr.tables.problems import MAX_NUMBERS, InputError, check_limit
 from jaxblr.tables.ragged import padded

@@ -16,7 +16,7 @@ import jaxblr
 from jaxblr.exact import NIG, Statistics, reference_prior
 from jaxblr.parallel.blocks import take
 from jaxblr.tables.blocks import float64
-from jaxblr.tables.conjugate import Conjugate
+from jaxblr.tables.conjugate import Conjugate, marginals_of
 from jaxblr.tables.design import Design
 from jaxblr.tables.fitting import Sampling
 from jaxblr.tables.formula import parse_formula
@@ -167,13 +167,15 @@ def _conjugate(archive: zipfile.ZipFile, design: Design, _: Sampling, status: np
         arrays = {
             part: _read(archive, f"{name}/{part}", *((n, *like.shape) for n in counts))
             for part, like in parts.items()
+            if part != "varies" or f"{name}/{part}.npy" in archive.namelist()
         }
         with float64():
             return jax.device_get(NIG.from_arrays(arrays))
 
     priors = belief("prior", 1, len(design.responses), len(status))
     statistics = Statistics(belief("statistics", len(status)).triangle)
-    return Conjugate(statistics, priors, belief("posterior", len(status)), status)
+    posterior = belief("posterior", len(status))
+    return Conjugate(statistics, priors, posterior, status, marginals_of(posterior))
 
 
 def _sampled(archive: zipfile.ZipFile, design: Design, run: Sampling, status: np.ndarray) -> Any:

@@ -8,7 +8,7 @@ from jax.test_util import check_grads
 from scipy import stats
 
 import jaxblr as blr
-from jaxblr.numerics.gamma import standard_gamma
+from jaxblr.special.gamma import standard_gamma
 from tests.oracles import assert_close, regression
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]

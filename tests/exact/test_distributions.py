@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxblr as blr
-from jaxblr.numerics.gamma import standard_gamma
+from jaxblr.special.gamma import standard_gamma
 
 LEVELS = np.array([1e-12, 1e-5, 0.025, 0.3, 0.4999, 0.5, 0.8, 0.999])
 

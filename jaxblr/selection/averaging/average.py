@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxblr.exact.inputs import batch_shape, check_rows, compiled
-from jaxblr.exact.status import Status, first_failure
+from jaxblr.core.batching import Window, chunk_elements, map_windows, take, with_rank
+from jaxblr.core.inputs import batch_shape, check_rows
+from jaxblr.core.padding import Data
+from jaxblr.core.programs import compiled
+from jaxblr.core.status import Status, first_failure
 from jaxblr.mcmc.diagnostics import MIN_DRAWS
-from jaxblr.numerics.batching import Window, chunk_elements, map_windows, take, with_rank
 from jaxblr.selection.averaging.enumeration import depth, enumerate_models
 from jaxblr.selection.averaging.jumps import STEPS, sample_models
 from jaxblr.selection.averaging.result import ModelAverage
@@ -115,7 +117,7 @@ def average_models(
     samples = free > (0 if method == "sample" else _USUAL) and method != "enumerate"
     num_best = min(num_best, 2**free, num_chains * num_draws if samples else num_best)
     # The costly program comes last, and serves any rows, precisions, masks and prior over models.
-    data, status = _centre(X, y, precision, mask)
+    data, status = _centre(*Data.of(X, y, precision, mask).with_all_digits())
     dtype = data.root.dtype
     g = data.count if g is None else g
     g = HyperG(jnp.asarray(g.a, dtype)) if isinstance(g, HyperG) else jnp.asarray(g, dtype)

@@ -6,8 +6,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxblr.numerics.batching import chunk_elements
-from jaxblr.numerics.floats import einsum
+from jaxblr.core.batching import chunk_elements
+from jaxblr.core.floats import einsum
 from jaxblr.selection.averaging.blocks import normalise, triangle_of, weigh_block
 from jaxblr.selection.averaging.subsets import Centred, Layout, Moments, Survey
 from jaxblr.selection.averaging.weights import Scorer

@@ -13,10 +13,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxblr.exact.status import Status, first_failure
+from jaxblr.core.floats import nonzero
+from jaxblr.core.status import Status, first_failure
 from jaxblr.mcmc.chains import Schedule, run_chains, stepwise
 from jaxblr.mcmc.diagnostics import MAX_RHAT, MIN_ESS, diagnose
-from jaxblr.numerics.floats import nonzero
 from jaxblr.selection.averaging.enumeration import systematic
 from jaxblr.selection.averaging.neighbours import Fit, Walk
 from jaxblr.selection.averaging.subsets import Centred, Layout, Moments, Survey

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt8
 
+from jaxblr.core.batching import select
+from jaxblr.core.floats import einsum, join
 from jaxblr.exact.distributions import StudentT
-from jaxblr.numerics import student_t
-from jaxblr.numerics.batching import select
-from jaxblr.numerics.floats import einsum, join
-from jaxblr.numerics.solve import solve_rows
+from jaxblr.linalg.kernels.substitution import solve_rows
 from jaxblr.selection.averaging.blocks import triangle_of
 from jaxblr.selection.averaging.subsets import Centred
 from jaxblr.selection.averaging.weights import HyperG, Shrinkage, make_scorer
+from jaxblr.special import student_t
 
 
 class Mixture(NamedTuple):

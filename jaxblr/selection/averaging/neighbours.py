@@ -13,7 +13,7 @@ from jax import lax
 from jax.lax import optimization_barrier as barrier
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxblr.numerics.floats import einsum, nonzero
+from jaxblr.core.floats import einsum, nonzero
 from jaxblr.selection.averaging.subsets import Centred, Layout, is_deficient
 from jaxblr.selection.averaging.weights import Scorer, Shrinkage
 

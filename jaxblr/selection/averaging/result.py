@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt8
 
-from jaxblr.exact.inputs import batch_shape, check_columns, compiled
-from jaxblr.exact.marginals import noise_of_rows
-from jaxblr.numerics.batching import (
+from jaxblr.core.batching import (
     Window,
     aligned,
     chunk_elements,
@@ -21,7 +19,10 @@ from jaxblr.numerics.batching import (
     take,
     with_rank,
 )
-from jaxblr.numerics.floats import total
+from jaxblr.core.floats import total
+from jaxblr.core.inputs import batch_shape, check_columns
+from jaxblr.core.programs import compiled
+from jaxblr.exact.marginals import noise_of_rows
 from jaxblr.selection.averaging import mixture
 from jaxblr.selection.averaging.subsets import Centred
 

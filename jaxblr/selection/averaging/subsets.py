@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxblr.exact.status import Status, first_failure
-from jaxblr.numerics.absorb import absorb
-from jaxblr.numerics.floats import join, nonzero
-from jaxblr.numerics.rows import Rows
-from jaxblr.numerics.triangle import empty, with_batch_rank
+from jaxblr.core.floats import join, nonzero
+from jaxblr.core.rows import Rows
+from jaxblr.core.status import Status, first_failure
+from jaxblr.linalg.absorb import absorb
+from jaxblr.linalg.triangle import empty, in_columns, shifts, with_batch_rank
 
 
 class Layout(NamedTuple):
@@ -88,14 +88,15 @@ def centre_rows(rows: Rows) -> tuple[Centred, Int[Array, "*batch"]]:
     batch, (n, p), dtype = rows.batch_shape, rows.X.shape[-2:], rows.X.dtype
     rows = rows.with_batch_rank(len(batch))
     ones = jnp.ones_like(rows.X, shape=(*rows.X.shape[:-1], 1))
-    rows = rows._replace(X=jnp.concatenate([ones, rows.X], -1))
+    low = None if rows.X_low is None else jnp.concatenate([0 * ones, rows.X_low], -1)
+    rows = rows._replace(X=jnp.concatenate([ones, rows.X], -1), X_low=low)
     triangle = with_batch_rank(absorb(empty(p + 1, dtype), rows, final=True), len(batch))
-    sums = triangle.sums
-    whole, shift = join(sums.factor, sums.target), join(triangle.x_shift, triangle.y_shift)[..., 1:]
+    sums, by = in_columns(triangle), shifts(triangle)
+    whole, shift = join(sums.factor, sums.target), join(*by)[..., 1:]
     pivot, root, residual = whole[..., 0, :1], whole[..., 1:, 1:], sums.residual
     offset = whole[..., 0, 1:] / nonzero(pivot)
     if 0 < n < p:
-        columns = rows.columns(triangle.x_shift, triangle.y_shift).mT
+        columns = rows.columns(*by).mT
         root, residual = columns[..., 1:] - columns[..., :1] * offset[..., None, :], 0 * residual
 
     squares = (root**2).sum(-2)

@@ -8,8 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxblr.exact.inputs import batch_shape, compiled
-from jaxblr.numerics.batching import aligned, with_rank
+from jaxblr.core.batching import aligned, with_rank
+from jaxblr.core.inputs import batch_shape
+from jaxblr.core.programs import compiled
 from jaxblr.selection.averaging.subsets import Centred
 
 

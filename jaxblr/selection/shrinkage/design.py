@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxblr.exact.inputs import batch_shape
+from jaxblr.core.floats import diagonal, einsum, join, nonzero
+from jaxblr.core.inputs import batch_shape
+from jaxblr.core.rows import Rows
+from jaxblr.core.status import Status, first_failure
 from jaxblr.exact.statistics import compress
-from jaxblr.exact.status import Status, first_failure
+from jaxblr.linalg import triangle as triangles
+from jaxblr.linalg.centring import centre_of_rows, common_shifts
+from jaxblr.linalg.kernels.substitution import inverse_columns
+from jaxblr.linalg.solve import is_singular
 from jaxblr.mcmc.parameters import Index, member
-from jaxblr.numerics.floats import diagonal, einsum, join, nonzero
-from jaxblr.numerics.rows import Rows
-from jaxblr.numerics.solve import inverse_columns, is_singular
-from jaxblr.numerics.triangle import common_shifts
 from jaxblr.selection.shrinkage.scales import FAMILIES
 
 if TYPE_CHECKING:
@@ -85,7 +87,7 @@ def prepare(prior: "ShrinkagePrior", rows: Rows) -> Problem:
     flat, shrunk = prior.columns(p)
     order, f = np.concatenate([flat, shrunk]), len(flat)
     if (order != np.arange(p)).any():
-        rows = rows._replace(X=rows.X[..., order])
+        rows = rows.map(lambda part, axis: part[..., order] if axis == -2 else part)
     rows = rows.with_batch_rank(len(batch))
     prior = jax.tree.map(lambda x: jnp.asarray(x, dtype), prior)
     count, log_weight = rows.totals()
@@ -101,12 +103,12 @@ def prepare(prior: "ShrinkagePrior", rows: Rows) -> Problem:
             return x if x is None else member(x, core, index)  # type: ignore[return-value]
 
         if tall is None:
-            triangle, shifts = _trapezoid(Rows(*map(pick, rows, (2, 1, 1, 1))))
+            triangle, shifts = _trapezoid(rows.map(lambda part, axis: pick(part, -axis)))
             residual = jnp.zeros((), dtype)
         else:
-            triangle = join(pick(tall.sums.factor, 2), pick(tall.sums.target, 1))
-            shifts = join(pick(tall.x_shift, 1), pick(tall.y_shift))
-            residual = pick(tall.sums.residual)
+            sums, by = triangles.in_columns(tall), triangles.shifts(tall)
+            triangle = join(pick(sums.factor, 2), pick(sums.target, 1))
+            shifts, residual = join(pick(by.x, 1), pick(by.y)), pick(sums.residual)
         own = jax.tree.map(pick, prior)
         design, original, code = _project(own, f, triangle, shifts, residual, pick(count))
         valid = (own.a >= 0) & (own.b >= 0) & jnp.isfinite(own.a + own.b)
@@ -136,7 +138,7 @@ def _is_constant(rows: Rows) -> Bool[Array, "*design"]:
 
 def _trapezoid(rows: Rows) -> tuple[Float[Array, "n q"], Float[Array, " q"]]:
     """The n rows of the triangle of a wide `[X y]` that are not zero, and its shifts."""
-    centre = rows.centre()
+    centre = centre_of_rows(rows)
     shifts = common_shifts(centre, centre)
     A = rows.columns(*shifts).T
     # With the absent rows last, no reflection touches them, and they stay exactly zero.

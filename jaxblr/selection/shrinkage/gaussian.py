@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxblr.numerics.batching import batchwise, select, with_rank
-from jaxblr.numerics.floats import diagonal, einsum, join, matvec, stack_rows
-from jaxblr.numerics.solve import solve_rows
+from jaxblr.core.batching import batchwise, select, with_rank
+from jaxblr.core.floats import diagonal, einsum, join, matvec, stack_rows
+from jaxblr.linalg.kernels.substitution import solve_rows
 
 # The most that rounding may add to a log determinant before Cholesky gives way to QR.
 _TOLERANCE = 0.004

@@ -18,9 +18,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxblr.numerics.floats import diagonal, einsum, matvec, stack_rows
-from jaxblr.numerics.gamma import standard_gamma
-from jaxblr.numerics.solve import solve_rows
+from jaxblr.core.floats import diagonal, einsum, matvec, stack_rows
+from jaxblr.linalg.kernels.substitution import solve_rows
 from jaxblr.selection.shrinkage import rivals
 from jaxblr.selection.shrinkage.design import Design
 from jaxblr.selection.shrinkage.gaussian import Ridge, draw_wide, ridge, row_factor
@@ -30,6 +29,7 @@ from jaxblr.selection.shrinkage.scales import (
     laplace_global,
     open_uniform,
 )
+from jaxblr.special.gamma import standard_gamma
 
 _ACCEPTANCE = 0.42
 _LONGEST = 4

@@ -10,11 +10,11 @@ import numpy as np
 from jax.tree_util import register_dataclass
 from jaxtyping import ArrayLike
 
-from jaxblr.exact.inputs import batch_shape
+from jaxblr.core.batching import Shape
+from jaxblr.core.inputs import batch_shape
+from jaxblr.core.rows import Rows
 from jaxblr.mcmc.errors import positive
 from jaxblr.mcmc.joint import HierarchicalPrior
-from jaxblr.numerics.batching import Shape
-from jaxblr.numerics.rows import Rows
 from jaxblr.selection.shrinkage.design import prepare
 from jaxblr.selection.shrinkage.sampler import Gibbs, ShrinkageState
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxblr.numerics.floats import diagonal, einsum
-from jaxblr.numerics.solve import inverse_columns
+from jaxblr.core.floats import diagonal, einsum
+from jaxblr.linalg.kernels.substitution import inverse_columns
 
 # The squared correlation above which two columns are rivals.
 _ALIKE = 0.8

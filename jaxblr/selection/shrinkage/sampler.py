@@ -12,12 +12,12 @@ from jax import lax
 from jax.tree_util import register_dataclass
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxblr.exact.status import Status, first_failure
+from jaxblr.core.batching import Shape
+from jaxblr.core.status import Status, first_failure
 from jaxblr.mcmc.chains import Record, run_chains, stepwise
 from jaxblr.mcmc.diagnostics import Diagnostics
 from jaxblr.mcmc.draws import Draws
 from jaxblr.mcmc.interface import Pace, Sampler, Settings, report, resume
-from jaxblr.numerics.batching import Shape
 from jaxblr.selection.shrinkage import kernel
 from jaxblr.selection.shrinkage.design import Design, Original, Problem
 from jaxblr.selection.shrinkage.kernel import Kernel, Walkers

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxblr.numerics.batching import Shape
-from jaxblr.numerics.floats import nonzero
+from jaxblr.core.batching import Shape
+from jaxblr.core.floats import nonzero
 
 # About here, a coefficient passes from being set by its prior to being set by the data.
 _KNEE = 2.0

@@ -1,0 +1,1 @@
+"""What every layer needs: arguments, status codes, batching, programs and platforms."""

@@ -1,0 +1,109 @@
+"""Floating-point building blocks: pinned products, and sums and shifts that keep their digits."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxblr.core.batching import Tree, at_most, is_symbolic
+
+# Without this, a float32 product is TF32 on a GPU and bfloat16 on a TPU.
+einsum = partial(jnp.einsum, precision="highest")
+FEW = 8
+
+
+def _reduce(pairwise: Callable, whole: Callable, x: Array, axis: int = -1) -> Array:
+    # On a CPU a reduction is a call of its own, which a few fused terms beat tenfold.
+    if x.shape[axis] == 0 or not at_most(x.shape[axis], FEW):
+        return whole(x, axis)
+    return reduce(pairwise, (lax.index_in_dim(x, k, axis, False) for k in range(x.shape[axis])))
+
+
+total = jax.jit(partial(_reduce, lax.add, jnp.sum), static_argnums=1)
+largest = jax.jit(partial(_reduce, lax.max, jnp.max), static_argnums=1)
+
+
+def matvec(matrix: Float[Array, "... m k"], vector: Float[Array, "... k"]) -> Float[Array, "... m"]:
+    """Multiply, broadcasting over leading axes without copying a shared matrix."""
+    m, k = matrix.shape[-2:]
+    if (
+        is_symbolic(matrix.size, vector.size)
+        or matrix.size // max(m * k, 1) * k < vector.size
+        or (m > FEW and FEW < k <= 40)
+    ):
+        return einsum("...mk,...k->...m", matrix, vector)
+    # On a CPU, short rows and long ones run faster as one fused sum than as a batched dot.
+    return total(matrix * vector[..., None, :])
+
+
+def diagonal(matrix: Float[Array, "... p p"]) -> Float[Array, "... p"]:
+    """The diagonal as a strided slice, which fuses where a gather does not."""
+    p = matrix.shape[-1]
+    return matrix.reshape(*matrix.shape[:-2], p * p)[..., :: p + 1]
+
+
+def add_compensated(high: Tree, low: Tree, increment: Tree) -> tuple[Tree, Tree]:
+    """Add to the unevaluated sums `high + low`, keeping in `low` what `high` cannot hold."""
+
+    def left_out(total: Array, a: Array, b: Array) -> Array:
+        taken = total - a
+        return (a - (total - taken)) + (b - taken)
+
+    increment = jax.tree.map(jnp.add, increment, low)
+    total = jax.tree.map(jnp.add, high, increment)
+    return total, jax.tree.map(left_out, total, high, increment)
+
+
+def leading_half(x: Array) -> Array:
+    """`x` with the lower half of its significand cleared. The product of two such is exact."""
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.dtype(f"int{info.bits}"))
+    return lax.bitcast_convert_type(bits & -(1 << (info.nmant + 2) // 2), x.dtype)
+
+
+def subtract_multiple(x: Array, multiple: Array, of: Array) -> Array:
+    """`x - multiple * of`, rounded relative to the result, by Dekker's splitting of the product."""
+    big, high = leading_half(multiple), leading_half(of)
+    return ((x - big * high) - (multiple - big) * of) - big * (of - high)
+
+
+def finite(x: Array, otherwise: float = 0) -> Array:
+    """`x` with a harmless number in place of NaN and infinity."""
+    return jnp.where(jnp.isfinite(x), x, otherwise)
+
+
+@jax.custom_jvp
+def under_derivative(plain: Tree, harmless: Tree) -> Tree:
+    """`plain`, but `harmless` where a derivative is taken. Both must give the same final results.
+
+    Zero times NaN is NaN, so a data set that is masked out at the end would still spoil the
+    gradient of whatever it shares with others. Without a derivative, `harmless` is never computed.
+    """
+    return plain
+
+
+under_derivative.defjvp(lambda primals, tangents: (primals[1], tangents[1]))
+
+
+def nonzero(x: Array) -> Array:
+    """`x` with ones for zeros: a divisor for a numerator that vanishes with it."""
+    return jnp.where(x == 0, 1, x)
+
+
+def safe_root(x: Array) -> Array:
+    """The square root, with a derivative of 0 at 0 instead of infinity."""
+    return jnp.where(x == 0, 0, jnp.sqrt(nonzero(x)))
+
+
+def stack_rows(top: Array, bottom: Array) -> Array:
+    """Put one matrix above another, broadcasting the leading axes."""
+    shape = jnp.broadcast_shapes(top.shape[:-2], bottom.shape[:-2])
+    return jnp.concatenate([jnp.broadcast_to(x, shape + x.shape[-2:]) for x in (top, bottom)], -2)
+
+
+def join(matrix: Float[Array, "... p"], column: Float[Array, "..."]) -> Float[Array, "... q"]:
+    """Append a last column, broadcasting the leading axes."""
+    return stack_rows(matrix[..., None], column[..., None, None])[..., 0]

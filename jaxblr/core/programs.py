@@ -1,0 +1,134 @@
+"""`jit` as this package uses it: any kind of array, any mesh, and a bounded number of programs."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import jax
+from jax.extend.core import get_opaque_trace_state, subjaxprs
+
+from jaxblr.core.arrays import for_device
+from jaxblr.core.memory import device_memory, require_room, size_of
+from jaxblr.core.platforms import platform_name, running_on
+from jaxblr.core.sharding import ignoring_mesh
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# On a CPU, a program holds a memory map for every few of its operations, and Linux ends a process
+# at 65,530 maps. The programs that are kept have at most this many operations between them.
+_MOST_OPERATIONS = 60_000
+_operations: Counter[Any] = Counter()
+
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
+
+
+def from_python() -> bool:
+    """Whether the caller is under no `jit`, `vmap` or `grad`, so that results can be looked at."""
+    return get_opaque_trace_state() == _UNTRACED
+
+
+class Memoised:
+    """A pytree that may remember something worked out from its leaves.
+
+    The memo is no leaf, so whatever rebuilds the tree, such as a gradient step, forgets it, and it
+    cannot go stale. Only `compiled` functions carry it across `jit`.
+    """
+
+    memo: Any = None
+
+    def remembering(self, memo: Any) -> Any:
+        object.__setattr__(self, "memo", memo)
+        return self
+
+
+class _WithMemo(NamedTuple):
+    tree: Memoised
+    memo: Any
+
+
+def _pack(value: Any) -> Any:
+    if isinstance(value, Memoised):
+        return value if value.memo is None else _WithMemo(value, value.memo)
+    return value
+
+
+def _unpack(value: Any) -> Any:
+    return value.tree.remembering(value.memo) if type(value) is _WithMemo else value
+
+
+def compiled(*static: str, **jit_options: Any) -> Callable[[Function], Function]:
+    """`jit`, with lists and data frames taken as arrays instead of as trees of numbers.
+
+    A result that is too large for the devices is refused while tracing. From Python, the program is
+    that of the platform which holds the arguments.
+    """
+
+    def decorate(function: Function) -> Function:
+        traces: list[None] = []
+
+        def run(args: tuple, options: dict) -> Any:
+            named = {name: _unpack(value) for name, value in options.items()}
+            return _pack(function(*map(_unpack, args), **named))
+
+        @functools.wraps(function)
+        def traced(*args: Any, **options: Any) -> Any:
+            result = ignoring_mesh(run, args, options)
+            require_room(size_of(result), device_memory())
+            traces.append(None)
+            return result
+
+        jitted = jax.jit(traced, static_argnames=static, **jit_options)
+        names = function.__code__.co_varnames[: function.__code__.co_argcount]
+        fixed = {k for k, name in enumerate(names) if name in static}
+
+        def launch(args: list, options: dict) -> Any:
+            result = jitted(*args, **options)
+            if traces:
+                traces.clear()
+                _keep_within_bounds(jitted, _size(jitted.trace(*args, **options).jaxpr))
+            return _unpack(result)
+
+        @functools.wraps(function)
+        def call(*args: Any, **options: Any) -> Any:
+            given = [x if k in fixed else _pack(for_device(x)) for k, x in enumerate(args)]
+            for name, value in options.items():
+                options[name] = value if name in static else _pack(for_device(value))
+            if not from_python():
+                return launch(given, options)
+            with running_on(platform_name(*given)):
+                return launch(given, options)
+
+        return cast(Function, call)
+
+    return decorate
+
+
+def _size(jaxpr: Any) -> int:
+    return len(jaxpr.eqns) + sum(map(_size, subjaxprs(jaxpr)))
+
+
+def _keep_within_bounds(jitted: Any, size: int) -> None:
+    """Count a new program, and drop all those of the function that holds most, if there is need."""
+    # Even the least program costs about as much as this many operations.
+    _operations[jitted] += size + 50
+    while _operations.total() > _MOST_OPERATIONS:
+        ((largest, held),) = _operations.most_common(1)
+        if largest is jitted and held == size + 50:
+            break
+        largest.clear_cache()
+        del _operations[largest]
+
+
+def exportable(cls: type) -> Any:
+    """Let `jax.export` serialise functions that take or return this tuple or dataclass of arrays."""
+    name = f"jaxblr.{cls.__name__}"
+    if issubclass(cls, tuple):
+        return jax.export.register_namedtuple_serialization(cls, serialized_name=name)
+    return jax.export.register_pytree_node_serialization(
+        jax.tree_util.register_dataclass(cls),
+        serialized_name=name,
+        serialize_auxdata=lambda _: b"",
+        deserialize_auxdata=lambda _: (),
+    )

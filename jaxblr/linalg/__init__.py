@@ -1,0 +1,1 @@
+"""The triangle of `[X y]`. Only this folder reads its fields; the rest call its functions."""

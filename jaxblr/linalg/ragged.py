@@ -1,0 +1,54 @@
+"""The Gram matrices of many runs of rows: summed in short tiles, and factored once for each run."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from jaxblr.core.batching import Tree, select
+from jaxblr.core.rows import Rows
+from jaxblr.linalg.centring import guess_centre, pilot_size
+from jaxblr.linalg.gram import fold_gram, refine
+from jaxblr.linalg.summing import InTiles, columns_of
+from jaxblr.linalg.triangle import Shifts, Triangle, broadcast, map_parts
+
+# The most tiles in a run. The error of their sum grows with their number.
+MOST_TILES = 64
+
+
+def fold_runs(
+    base: Triangle, tiles: Rows, owner: Int[Array, " tiles"], size: Int[Array, " runs"]
+) -> tuple[Triangle, Bool[Array, " runs"]]:
+    """Stack each run under `base`, which is one for all or one for each, and say which to trust.
+
+    `owner` names, in order, the run of each tile. A run is the first `size` rows of its tiles.
+    """
+    length, spaced = tiles.X.shape[1], pilot_size(tiles)
+    each = -(-size // length)
+    first = jnp.cumsum(each) - each
+    left = size[owner] - (jnp.arange(len(owner), dtype=size.dtype) - first[owner]) * length
+    few = jax.tree.map(lambda part: part.at[first, :spaced].get(mode="clip"), tiles).within(size)
+    tiles, few = jax.tree.map(lambda part: part[:, None], (tiles.within(left), few))
+
+    def summer(shifts: Shifts) -> InTiles:
+        def sum_rows(function: Callable[..., Tree], *own: Array) -> Tree:
+            A = columns_of(tiles, Shifts(shifts.x[owner], shifts.y[owner]))
+            parts = lax.optimization_barrier(function(tiles, A, *(x[owner] for x in own)))
+            return jax.tree.map(lambda x: jax.ops.segment_sum(x, owner, len(size), True), parts)
+
+        return InTiles(sum_rows)
+
+    def lift(part: Array, core: int, _: bool) -> Array:
+        return part.reshape(-1, 1, *part.shape[part.ndim - core :])
+
+    base, centre = map_parts(lift, base), guess_centre(few, -(-size[:, None] // spaced))
+    found = fold_gram(base, few, centre, summer, length + MOST_TILES)
+    rough = broadcast(found.triangle, (len(size), 1), (len(size), 1))
+
+    def refined() -> Triangle:
+        return select(found.close, refine(base, rough, found.solution, summer)[0], rough)
+
+    triangle = lax.cond(found.close.any(), refined, lambda: rough)
+    return jax.tree.map(lambda part: part[:, 0], triangle), ~found.collinear

@@ -1,0 +1,57 @@
+"""Whether the floating type can deliver a triangle's solution as accurately as is promised."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxblr.core.batching import aligned
+from jaxblr.core.floats import largest, total
+from jaxblr.linalg.solve import Solution
+from jaxblr.linalg.triangle import Triangle, pivots
+
+
+def size_of_response(triangle: Triangle) -> Float[Array, "*batch"]:
+    """About the norm of the fitted y as given. It is not finite if a row was not."""
+    pivot, y_shift = aligned(triangle.sums.factor[..., 0, 0], triangle.y_shift)
+    first = triangle.sums.target[..., 0] + pivot * y_shift
+    return jnp.maximum(jnp.abs(first), largest(jnp.abs(triangle.sums.target)))
+
+
+def is_precise(
+    triangle: Triangle, solution: Solution, variance: Float[Array, "*batch"], with_scale: bool
+) -> Bool[Array, "*batch"]:
+    """For noise of this `variance`: the coefficients, and the residual sum too if `with_scale`."""
+    info, size = jnp.finfo(triangle.dtype), size_of_response(triangle)
+    variance, residual, size, condition, terms, tolerance = aligned(
+        variance, triangle.sums.residual, size, solution.condition, *solution[-2:]
+    )
+    # `noise` bounds the rounding of the fitted values. A coefficient moves by that many σ, times
+    # its own standard deviation. The factor 2 covers the worst of the measured errors.
+    noise = 2 * info.eps * terms
+    mean_ok = (noise**2 <= 0.01 * variance) | (noise <= tolerance)
+    mean_ok &= condition * info.eps < 1 / 200
+    if not with_scale:
+        return mean_ok
+    scale_ok = 2 * noise * jnp.sqrt(jnp.abs(variance)) + noise**2 <= 0.01 * residual
+    scale_ok |= noise <= 32 * info.eps * size
+    underflow = (size > 0) & (size**2 * info.eps**2 < info.tiny) & (residual * info.eps < info.tiny)
+    return mean_ok & scale_ok & ~underflow
+
+
+def feels_rounding(triangle: Triangle) -> Bool[Array, "*batch"]:
+    """Whether rounding the input to this type, before it was centred, can have changed the fit.
+
+    `is_precise` allows for rounding at the size of the centred columns. This looks at the rest, and
+    errs towards yes, since it solves nothing.
+    """
+    eps, sums = jnp.finfo(triangle.dtype).eps, triangle.sums
+    pivot, norms = sums.factor[..., 0, 0], jnp.sqrt(total(sums.factor**2, -2))
+    taken = jnp.abs(pivot[..., None] * triangle.x_shift)
+    offset = largest(jnp.where(taken == 0, 0, taken / norms))
+    condition = largest(jnp.where(norms == 0, 1, norms / pivots(triangle)))
+    offset, condition, pivot, count, y_shift, fitted, residual = aligned(
+        offset, condition, pivot, sums.count, triangle.y_shift, total(sums.target**2), sums.residual
+    )
+    blur = eps * jnp.where(offset > 4, offset * condition, 0)
+    noise = (eps * pivot * jnp.abs(y_shift) + blur * jnp.sqrt(fitted)) / 2
+    moved = (noise**2 * count > 1e-3 * residual) & (noise**2 > (16 * eps) ** 2 * fitted)
+    return (blur > 3e-4) | moved

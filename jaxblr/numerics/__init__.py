@@ -1,1 +1,0 @@
-"""Triangles, special functions and chunked maps. Nothing here knows about priors."""

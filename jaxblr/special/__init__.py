@@ -1,0 +1,1 @@
+"""Gamma and Student-t functions, quadrature, root finding and minimisation."""
