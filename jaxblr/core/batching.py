@@ -103,55 +103,61 @@ def map_windows(function: Callable[[Window], Tree], total: int, limit: int, axis
     return lax.scan(step, jax.tree.map(allocate, at.eval_shape(jnp.int32(0))), starts)[0]
 
 
-def _listed(needed: Bool[Array, " c"], size: int) -> tuple[Int[Array, " size"], Int[Array, ""]]:
-    """The places that are `needed`, followed by `len(needed)`, and how many they are."""
+def _listed(needed: Bool[Array, " c"], size: int) -> Int[Array, " size"]:
+    """The places that are `needed`, followed by `len(needed)`."""
     rank = jnp.cumsum(needed, dtype=jnp.int32)
     into, places = jnp.where(needed, rank - 1, size), jnp.arange(len(needed), dtype=jnp.int32)
-    return jnp.full(size, len(needed), jnp.int32).at[into].set(places, mode="drop"), rank[-1]
+    return jnp.full(size, len(needed), jnp.int32).at[into].set(places, mode="drop")
 
 
 def redo_where(
-    needed: Bool[Array, " c"], function: Callable[[Array], Tree], results: Tree, group: int
+    needed: Bool[Array, " c"],
+    function: Callable[[Array], Tree],
+    results: Tree,
+    group: int,
+    filler: Array | None = None,
 ) -> Tree:
     """Replace the results that are `needed` by `function(indices)`, `group` of them at a time.
 
-    The cost follows the number replaced, and no result depends on its neighbours.
+    The cost follows the number replaced, and no result depends on its neighbours. The last group
+    is filled up with the index `filler`, or with one of its own, whose extra results are dropped.
     """
     total = len(needed)
     if total == 1:
         # XLA would lift the work out of a loop that it does not depend on, and always run it.
         return lax.cond(needed[0], lambda: function(jnp.zeros(1, jnp.int32)), lambda: results)
-    places, count = _listed(needed, total + -total % group)
-    # A result that is not needed fills the last group, and is dropped.
-    filler = jnp.argmin(needed).astype(jnp.int32)
+    size, count = total + -total % group, lax.optimization_barrier(needed).sum(dtype=jnp.int32)
 
-    def step(number: Array, results: Tree) -> Tree:
-        into = lax.dynamic_slice_in_dim(places, number * group, group)
-        found = function(jnp.where(into < total, into, filler))
-        return jax.tree.map(lambda old, new: old.at[into].set(new, mode="drop"), results, found)
+    def step(carry: tuple[Array, Array, Tree]) -> tuple[Array, Array, Tree]:
+        done, places, results = carry
+        # The list is made in the first turn, so that it costs nothing if there is none.
+        places = lax.cond(done == 0, lambda: _listed(needed, size), lambda: places)
+        into = lax.dynamic_slice_in_dim(places, done, group)
+        found = function(jnp.where(into < total, into, into[0] if filler is None else filler))
+        results = jax.tree.map(lambda old, new: old.at[into].set(new, mode="drop"), results, found)
+        return done + group, places, results
 
-    return lax.fori_loop(jnp.int32(0), -(-count // group), step, results)
+    start = jnp.int32(0), jnp.zeros(size, jnp.int32), results
+    return lax.while_loop(lambda carry: carry[0] < count, step, start)[2]
 
 
 def revise_where(
-    needed: Bool[Array, " c"], function: Callable[[Window, Tree], Tree], results: Tree, limit: int
+    needed: Bool[Array, " #c"], function: Callable[[Window, Tree], Tree], results: Tree, limit: int
 ) -> Tree:
     """Replace the results that are `needed` by `function(window, results there)`.
 
     It suits work that many neighbours need, since a window is read in place and not gathered.
     """
-    total = len(needed)
-    size = even_size(total, limit)
+    total, any_needed = len(jax.tree.leaves(results)[0]), needed.any()
+    needed, size = jnp.broadcast_to(needed, (total,)), even_size(total, limit)
 
     def revise(window: Window, wanted: Array, old: Tree) -> Tree:
         return select(wanted, function(window, old), old)
 
     if size >= total:
-        return lax.cond(
-            needed.any(), partial(revise, Window(0, total), needed), lambda x: x, results
-        )
+        return lax.cond(any_needed, partial(revise, Window(0, total), needed), lambda x: x, results)
     windows = jnp.pad(needed, (0, -total % size)).reshape(-1, size).any(1)
-    numbers, count = _listed(windows, len(windows))
+    numbers, count = _listed(windows, len(windows)), windows.sum(dtype=jnp.int32)
 
     def step(turn: Array, results: Tree) -> Tree:
         # The last window steps back to fit, and skips the results that it meets again.
@@ -162,7 +168,7 @@ def revise_where(
         write = partial(lax.dynamic_update_slice_in_dim, start_index=window.start, axis=0)
         return jax.tree.map(write, results, new)
 
-    return lax.fori_loop(jnp.int32(0), count, step, results)
+    return lax.fori_loop(jnp.int32(0), jnp.where(any_needed, count, 0), step, results)
 
 
 def batchwise(function: Callable[..., Tree], rank: Callable[..., int] | None = None) -> Any:

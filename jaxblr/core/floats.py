@@ -1,6 +1,6 @@
 """Floating-point building blocks: pinned products, and sums and shifts that keep their digits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, reduce
 
 import jax
@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxblr.core.batching import Tree, at_most, is_symbolic
+from jaxblr.core.batching import Tree, at_most, is_symbolic, with_rank
+from jaxblr.core.platforms import platform
 
 # Without this, a float32 product is TF32 on a GPU and bfloat16 on a TPU.
 einsum = partial(jnp.einsum, precision="highest")
@@ -17,13 +18,41 @@ FEW = 8
 
 def _reduce(pairwise: Callable, whole: Callable, x: Array, axis: int = -1) -> Array:
     # On a CPU a reduction is a call of its own, which a few fused terms beat tenfold.
-    if x.shape[axis] == 0 or not at_most(x.shape[axis], FEW):
+    if x.shape[axis] == 0 or not at_most(x.shape[axis], max(FEW, platform().unrolled_columns)):
         return whole(x, axis)
     return reduce(pairwise, (lax.index_in_dim(x, k, axis, False) for k in range(x.shape[axis])))
 
 
 total = jax.jit(partial(_reduce, lax.add, jnp.sum), static_argnums=1)
 largest = jax.jit(partial(_reduce, lax.max, jnp.max), static_argnums=1)
+
+
+def vector_of(entries: Iterable[Array]) -> Array:
+    """Stack on a last axis, in the form whose slices XLA traces back to the entries."""
+    return jnp.concatenate([x[..., None] for x in jnp.broadcast_arrays(*entries)], -1)
+
+
+def by_column(
+    function: Callable[..., Tree], *vectors: Float[Array, "... p"], **scalars: Float[Array, "..."]
+) -> Tree:
+    """`function(is column 0, *vectors, **scalars)`, which treats each column by itself.
+
+    For a few columns on a GPU it is called once for each. A chain of such calls and of `total` and
+    `largest` then becomes one kernel, where whole vectors would each be written to memory.
+    """
+    p, rank = vectors[0].shape[-1], max(vector.ndim for vector in vectors)
+    if not at_most(p, platform().unrolled_columns):
+        spread = {name: x[..., None] for name, x in scalars.items()}
+        return function(with_rank(jnp.arange(p) == 0, rank), *vectors, **spread)
+    found = (function(j == 0, *(x[..., j] for x in vectors), **scalars) for j in range(p))
+    return jax.tree.map(lambda *parts: vector_of(parts), *found)
+
+
+def first_row(matrix: Float[Array, "... p q"]) -> Float[Array, "... q"]:
+    """Row 0, in the form that `by_column` takes apart at no cost."""
+    if not at_most(matrix.shape[-1], platform().unrolled_columns):
+        return matrix[..., 0, :]
+    return vector_of(matrix[..., 0, j] for j in range(matrix.shape[-1]))
 
 
 def matvec(matrix: Float[Array, "... m k"], vector: Float[Array, "... k"]) -> Float[Array, "... m"]:
@@ -66,7 +95,9 @@ def leading_half(x: Array) -> Array:
 
 def subtract_multiple(x: Array, multiple: Array, of: Array) -> Array:
     """`x - multiple * of`, rounded relative to the result, by Dekker's splitting of the product."""
-    big, high = leading_half(multiple), leading_half(of)
+    info, high = jnp.finfo(multiple.dtype), leading_half(of)
+    # A GPU stores the result of a bit operation on the multiples, and fuses this one.
+    big = lax.reduce_precision(lax.stop_gradient(multiple), info.nexp, (info.nmant - 1) // 2)
     return ((x - big * high) - (multiple - big) * of) - big * (of - high)
 
 

@@ -24,7 +24,7 @@ class Platform(NamedTuple):
     fused_columns: int
     """Up to this many columns, one kernel centres the rows and sums their products."""
     unrolled_columns: int
-    """Up to this many columns, a Cholesky factorisation is written out entry by entry."""
+    """Up to this many columns, small algebra is written out entry by entry, for a thread's registers."""
     eliminated_columns: int
     """Up to this many, one elimination runs on all data sets at once. Beyond, a library's does."""
     has_float64: bool
@@ -32,7 +32,7 @@ class Platform(NamedTuple):
 
 PLATFORMS = {
     "cpu": Platform(2**20, 2**24, True, False, 0, 0, 40, True),
-    "gpu": Platform(2**26, 2**28, False, True, 64, 12, 0, True),
+    "gpu": Platform(2**26, 2**28, False, True, 64, 10, 0, True),
     "tpu": Platform(2**26, 2**28, False, True, 0, 0, 40, False),
 }
 

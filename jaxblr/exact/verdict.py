@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from jaxblr.core.batching import aligned
 from jaxblr.core.status import Status, first_failure
 from jaxblr.linalg import triangle as triangles
-from jaxblr.linalg.rounding import is_precise, size_of_response
+from jaxblr.linalg.rounding import is_precise
 from jaxblr.linalg.solve import Solution, is_singular
 from jaxblr.linalg.triangle import Triangle
 
@@ -28,7 +28,7 @@ def verdict(
         triangles.residual(triangle),
         triangles.count(triangle),
         triangles.log_weight(triangle),
-        size_of_response(triangle),
+        solution.size,
         is_singular(solution.dependence),
     )
     unknown = sigma2 is None

@@ -19,6 +19,7 @@ from jaxtyping import Array, Int
 from jaxblr.core.batching import (
     Selection,
     Shape,
+    Tree,
     Window,
     even_size,
     map_windows,
@@ -34,7 +35,7 @@ from jaxblr.linalg.gram import fold_gram, refine
 from jaxblr.linalg.merging import merge_triangles
 from jaxblr.linalg.orthogonal import fold_qr, qr_block
 from jaxblr.linalg.solve import Solution, solve_whole
-from jaxblr.linalg.source import Source
+from jaxblr.linalg.source import Source, picked
 from jaxblr.linalg.summing import Fused, Summer, in_tiles, segment
 from jaxblr.linalg.triangle import Shifts, Triangle, broadcast, regular
 
@@ -42,6 +43,8 @@ from jaxblr.linalg.triangle import Shifts, Triangle, broadcast, regular
 SMALL = 2**14
 # A triangle with this many times the new rows is mid-stream, and takes them without rounding.
 _STREAM = 16
+# With at most this many rows, storing the factor is a large share of a fused update.
+_SHORT = 256
 
 
 class Remedy(IntFlag):
@@ -92,6 +95,7 @@ class Batch:
         self.designs, self.responses = math.prod(self.shape), math.prod(self._shared)
         self.n, self.p = rows.X.shape[-2:]
         self.by_gram = self.responses == 1 and not self.small
+        self.fused = self.by_gram and self.p <= platform().fused_columns and self.n >= 8
         # Only a small share of a large input is ever copied at once.
         numbers = self.designs * self.n * (self.p + self.responses)
         self.room = min(platform().chunk, max(2**20, numbers // 16))
@@ -144,32 +148,40 @@ class Batch:
             block = min(n, qr_block(p))
         return block, self.room // ((p + self.responses) * max(block, 2 * p))
 
-    def _in_tiles(self, sets: Window) -> Callable[[Shifts], Summer]:
-        return partial(in_tiles, Source(self.rows, self.shape, sets), self._tile()[0])
+    def _summer(self, sets: Window, fused: bool) -> Callable[[Shifts], Summer]:
+        source = Source(self.rows, self.shape, sets)
+        return (
+            partial(Fused, _single(source.read()))
+            if fused
+            else partial(in_tiles, source, self._tile()[0])
+        )
 
     def _whole(self, sets: Selection, triangle: Triangle, solution: Solution | None = None) -> Any:
         triangle = broadcast(triangle, (sets.size, 1), (sets.size, self.responses))
         return triangle, solve_whole(triangle) if solution is None else solution
 
     def attempt(self) -> Attempt:
-        fused = self.by_gram and self.p <= platform().fused_columns and self.n >= 8
-
         def of_chunk(sets: Window) -> Attempt:
             (base, streaming), source = self._start(sets), Source(self.rows, self.shape, sets)
             needs = jnp.broadcast_to(_needs(Remedy.MERGE, streaming), (sets.size, 1))
             if not self.by_gram:
                 return Attempt(*self._whole(sets, fold_qr(base, source, self.room)), needs)
             rows, stride = source.read(), -(-self.n // pilot_size(self.rows))
-            pilot = jax.tree.map(lambda part: lax.slice_in_dim(part, 0, None, stride, 2), rows)
-            summer = partial(Fused, rows) if fused else self._in_tiles(sets)
+            pilot = jax.tree.map(partial(picked, rows=range(0, self.n, stride)), _single(rows))
             run = min(self.n, segment(self.p))
-            found = fold_gram(base, pilot, guess_centre(pilot, stride), summer, run)
+            found = fold_gram(
+                _single(base),
+                pilot,
+                guess_centre(pilot, stride),
+                self._summer(sets, self.fused),
+                run,
+            )
             needs |= (_needs(Remedy.REFINE, found.close) | _needs(Remedy.QR, found.collinear))[
                 :, None
             ]
-            return Attempt(*self._whole(sets, *found[:2]), needs)
+            return Attempt(*self._whole(sets, *_with_response(found[:2])), needs)
 
-        return map_windows(of_chunk, self.designs, self.designs if fused else self._tile()[1])
+        return map_windows(of_chunk, self.designs, self.designs if self.fused else self._tile()[1])
 
     def remedies(self) -> list[Remedy]:
         """Those that the first attempt may call for."""
@@ -177,37 +189,77 @@ class Batch:
 
     def mend(self, attempt: Attempt, remedy: Remedy) -> Attempt:
         """Apply a remedy to each design that needs it."""
-        needed, results = attempt.needs[:, 0] & jnp.int8(remedy) != 0, attempt[:2]
-        limit = max(1, self._tile()[1])
+        needed, limit = attempt.needs[:, 0] & jnp.int8(remedy) != 0, max(1, self._tile()[1])
+        needs = attempt.needs & jnp.int8(~remedy & 7)
+        if remedy is Remedy.MERGE:
+            return Attempt(*self._merge(attempt[:2], limit), needs)
+        fused = self.fused and self.p <= platform().unrolled_columns
 
         def refined(sets: Window, old: tuple[Triangle, Solution]) -> tuple[Triangle, Solution]:
-            return refine(self._start(sets)[0], *old, self._in_tiles(sets))
+            return _with_response(
+                refine(*_single((self._start(sets)[0], *old)), self._summer(sets, fused))
+            )
 
-        def by_qr(sets: Array) -> tuple[Triangle, Solution]:
-            source = Source(self.rows, self.shape, sets)
-            return self._whole(sets, fold_qr(self._start(sets)[0], source, self.room))
+        results = _changing(attempt.triangle), attempt.solution
+        if remedy is Remedy.QR:
+            results = redo_where(needed, self._by_qr, results, self._group)
+        else:
+            results = revise_where(needed, refined, results, self.designs if fused else limit)
+        return Attempt(_restored(results[0], attempt.triangle), results[1], needs)
 
+    def _merge(self, results: tuple[Triangle, Solution], limit: int) -> tuple[Triangle, Solution]:
         def merged(sets: Window, old: tuple[Triangle, Solution]) -> tuple[Triangle, Solution]:
             return self._whole(sets, merge_triangles(self._base(sets), old[0]))
 
-        if remedy is Remedy.QR:
-            group = -(-min(self.designs, 8 * limit) // 32)
-            results = redo_where(needed, by_qr, results, group)
-        else:
-            revise = refined if remedy is Remedy.REFINE else merged
-            results = revise_where(needed, revise, results, limit)
-        return Attempt(*results, attempt.needs & jnp.int8(~remedy & 7))
+        # Read from the base, this is a constant for a constant prior, and XLA drops the loop.
+        return revise_where(self._start(Window(0, self.designs))[1][:, 0], merged, results, limit)
+
+    def _by_qr(self, sets: Array) -> tuple[Triangle, Solution]:
+        source = Source(self.rows, self.shape, sets)
+        triangle, solution = self._whole(sets, fold_qr(self._start(sets)[0], source, self.room))
+        return _changing(triangle), solution
+
+    @property
+    def _group(self) -> int:
+        """How many hard designs to factor at once."""
+        return -(-min(self.designs, 8 * max(1, self._tile()[1])) // 32)
 
     def complete(self) -> Attempt:
-        """The first attempt and every remedy, with one look at whether any is needed."""
+        """The first attempt and every remedy, with one look for hard designs and one for streams."""
 
-        def mend_all(attempt: Attempt) -> Attempt:
-            for remedy in self.remedies():
-                attempt = self.mend(attempt, remedy)
-            return attempt
+        def mend_hard(attempt: Attempt) -> Attempt:
+            return self.mend(self.mend(attempt, Remedy.REFINE), Remedy.QR)
 
-        first = self.attempt()
-        if len(self.remedies()) < 2:
-            return mend_all(first)
-        # This runs at most once. Unlike a branch, a loop leaves its results where they are.
-        return lax.while_loop(lambda attempt: attempt.needs.any(), mend_all, first)
+        def any_hard(attempt: Attempt) -> Array:
+            return (attempt.needs & jnp.int8(Remedy.REFINE | Remedy.QR)).any()
+
+        found = first = self.attempt()
+        if self.fused and self.n <= _SHORT:
+            # QR reads none of the first results, so those that the caller drops are never stored.
+            hard = _needs(Remedy.QR, first.needs & jnp.int8(Remedy.REFINE | Remedy.QR) != 0)
+            found = self.mend(first._replace(needs=hard), Remedy.QR)
+        elif self.by_gram:
+            # This runs at most once. Unlike a branch, a loop leaves its results where they are.
+            found = lax.while_loop(
+                any_hard, mend_hard, first._replace(triangle=_changing(first[0]))
+            )
+            found = found._replace(triangle=_restored(found.triangle, first.triangle))
+        return found if self.final else self.mend(found, Remedy.MERGE)
+
+
+def _single(tree: Tree) -> Tree:
+    """Without the axis of the responses, of which each design has one."""
+    return jax.tree.map(lambda leaf: leaf[:, 0], tree)
+
+
+def _with_response(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[:, None], tree)
+
+
+def _changing(triangle: Triangle) -> Triangle:
+    """Without the parts that a second factorisation leaves alone, which a loop would store."""
+    return triangle._replace(left_out=None, varies=None)  # type: ignore[arg-type]
+
+
+def _restored(changed: Triangle, old: Triangle) -> Triangle:
+    return changed._replace(left_out=old.left_out, varies=old.varies)

@@ -1,17 +1,16 @@
 """Choose the shifts: where rows and triangles are centred, and which columns are intercepts."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxblr.core.floats import finite, nonzero, total
+from jaxblr.core.floats import by_column, finite, largest, nonzero, total
 from jaxblr.core.platforms import platform
 from jaxblr.core.rows import Rows
-from jaxblr.linalg.triangle import Shifts, Triangle, is_first, reshift
+from jaxblr.linalg.triangle import Shifts, Triangle, reshift
 
 
 class Centre(NamedTuple):
@@ -28,24 +27,27 @@ def centre(triangle: Triangle) -> Centre:
     pivot = nonzero(row[..., 0])
     return Centre(
         row[..., 0] ** 2,
-        triangle.x_shift + row / pivot[..., None],
+        by_column(lambda _, shift, x, by: shift + x / by, triangle.x_shift, row, by=pivot),
         triangle.y_shift + triangle.sums.target[..., 0] / pivot,
     )
 
 
 def centre_of_rows(rows: Rows) -> Centre:
-    X = rows.weigh(rows.X)
-    lead = X[..., 0]
+    lead = rows.weigh(rows.X[..., 0])
     weight = total(lead * lead)
-    lead = lead / nonzero(weight)[..., None]
-    # A CPU would divide again for each column, and on a GPU that is cheaper than a stored copy.
-    lead = lead if platform().parallel else lax.optimization_barrier(lead)
-    return Centre(weight, total(X * lead[..., None], -2), total(rows.weigh(rows.y) * lead))
+
+    def along(_: Any, x: Array, lead: Array, weight: Array) -> Array:
+        return total(rows.weigh(x) * lead, rows.y.ndim - 1) / nonzero(weight)
+
+    x = by_column(along, rows.X, lead=lead, weight=weight)
+    return Centre(weight, x, along(False, rows.y, lead, weight))
 
 
 def pilot_size(rows: Rows) -> int:
     """How many spaced rows locate the centre well enough."""
-    return 4 if rows.mask is None else 8
+    return (
+        8 if rows.mask is not None else 2 if platform().parallel and rows.X.shape[-2] < 256 else 4
+    )
 
 
 def guess_centre(rows: Rows, stride: Array | int) -> Centre:
@@ -56,45 +58,50 @@ def guess_centre(rows: Rows, stride: Array | int) -> Centre:
     level = along**2 > 0.95 * total(ones**2) * found.weight
     return Centre(
         found.weight * jnp.asarray(stride, ones.dtype),
-        jnp.where(level[..., None], found.x, 0),
+        by_column(lambda _, x, kept: jnp.where(kept, x, 0), found.x, kept=level),
         jnp.where(level, found.y, 0),
     )
 
 
 def varying_columns(rows: Rows) -> Float[Array, "*design p"]:
     """1 for each column that holds anything but ones in a row that is present."""
-    others = ((rows.X != 1) & rows.present()[..., None]).astype(rows.X.dtype)
-    return jnp.minimum(total(others, -2), 1)
+    axis, dtype = rows.y.ndim - 1, rows.X.dtype
+    varies = by_column(
+        lambda _, x, kept: largest((x != 1) & kept, axis), rows.X, kept=rows.present()
+    )
+    # Without the barrier, each later user would go back to the rows.
+    return by_column(lambda _, x: lax.optimization_barrier(x).astype(dtype), varies)
 
 
 def centred_with(base: Triangle, rows: Rows, where: Centre | None = None) -> Triangle:
     """`base` under the shifts that suit it together with `rows`, whose centre may be given."""
     moved = reshift(base, *common_shifts(centre(base), where or centre_of_rows(rows)))
-    return moved._replace(varies=jnp.maximum(base.varies, varying_columns(rows)))
+    return moved._replace(
+        varies=by_column(lambda _, *x: jnp.maximum(*x), base.varies, varying_columns(rows))
+    )
 
 
 def common_shifts(first: Centre, second: Centre) -> Shifts:
     """The shifts that leave the columns of two stacked sets of rows as short as can be."""
     share = second.weight / nonzero(first.weight + second.weight)
-    x = first.x * (1 - share[..., None]) + second.x * share[..., None]
-    means = Shifts(jnp.where(is_first(x), 0, x), first.y * (1 - share) + second.y * share)
-    return _settle(lax.stop_gradient(means))
+
+    def mean(is_lead: Any, a: Array, b: Array, share: Array) -> Array:
+        found = _settled(lax.stop_gradient(finite(a * (1 - share) + b * share)))
+        return jnp.where(is_lead, 0, found)
+
+    x = by_column(mean, first.x, second.x, share=share)
+    return Shifts(x, mean(False, first.y, second.y, share))
 
 
-def _settle(shifts: Shifts) -> Shifts:
-    """Put zeros for what is not finite, and make sure that the values are worked out only once.
+def _settled(shift: Array) -> Array:
+    """Make sure that a finite shift is worked out only once.
 
     Any shifts will do, but all their users must see the same ones. XLA copies cheap arithmetic
     into each user, where it may round differently. On a CPU, JAX 0.10 does so even across a
-    barrier; it cannot across a loop, which here almost never runs.
+    barrier; it cannot across a loop, which here never runs.
     """
-    cleared = partial(jax.tree.map, finite)
-
-    def unfinished(shifts: Shifts) -> Array:
-        return ~(jnp.isfinite(shifts.x).all() & jnp.isfinite(shifts.y).all())
-
     return lax.platform_dependent(
-        shifts,
-        cpu=partial(lax.while_loop, unfinished, cleared),
-        default=lambda shifts: lax.optimization_barrier(cleared(shifts)),
+        shift,
+        cpu=partial(lax.while_loop, lambda shift: jnp.isnan(shift).any(), finite),
+        default=lax.optimization_barrier,
     )

@@ -8,12 +8,11 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxblr.core.batching import Window, map_windows, take
-from jaxblr.core.floats import einsum, join, stack_rows, total
+from jaxblr.core.floats import by_column, einsum, join, stack_rows, total, vector_of
 from jaxblr.core.platforms import platform
-from jaxblr.core.rows import Rows
-from jaxblr.linalg.centring import centre, centre_of_rows, centred_with, common_shifts
+from jaxblr.core.rows import Rows, shifted
+from jaxblr.linalg.centring import centre, centre_of_rows, centred_with, common_shifts, pilot_size
 from jaxblr.linalg.kernels.householder import thin_qr, triangularise
-from jaxblr.linalg.kernels.products import sum_products
 from jaxblr.linalg.merging import merge_triangles, running_totals
 from jaxblr.linalg.source import Source
 from jaxblr.linalg.triangle import Sums, Triangle, broadcast, reshift
@@ -86,7 +85,7 @@ def _many(base: Triangle, read: Callable[..., Rows], responses: int, room: int) 
     fused = p <= platform().unrolled_columns
     # A few rows that are present locate each response well enough, and save a pass over y.
     lead = jnp.broadcast_to(design_rows.weigh(design_rows.X[..., 0]), (len(Q), 1, Q.shape[1] - p))
-    _, best = lax.top_k(jnp.abs(lead), min(8, lead.shape[-1]))
+    _, best = lax.top_k(jnp.abs(lead), min(pilot_size(design_rows), lead.shape[-1]))
 
     def pilot(rows: Rows) -> Array:
         parts = jax.tree.map(
@@ -101,16 +100,19 @@ def _many(base: Triangle, read: Callable[..., Rows], responses: int, room: int) 
 
         start, rows = jax.tree.map(cut, base), read(window)
         y_shift = common_shifts(centre(start), of_design._replace(y=pilot(rows))).y
-        top, y = reshift(start, x_shift, y_shift).sums.target, rows.shifted_y(y_shift)
+        top = reshift(start, x_shift, y_shift).sums.target
+        y = rows.shifted_y(y_shift)
         if fused:
-            columns = [*(Q[:, None, p:, j] for j in range(p)), y]
-            *along, squares = sum_products(columns, [(j, p) for j in range(p + 1)], (2,)).values()
-            target = jnp.stack(along, -1) + total(top[..., None] * Q[:, None, :p], -2)
+            sums = _fused_projection(rows, y_shift, Q[:, p:])
+            of_top = (by_column(lambda _, t, q: t * q, top, Q[:, None, :p, j]) for j in range(p))
+            along = [sums[..., j] + total(products) for j, products in enumerate(of_top)]
+            target, squares = vector_of(along), sums[..., p]
         else:
             target = einsum("ckn,cnp->ckp", y, Q[:, p:]) + einsum("ckn,cnp->ckp", top, Q[:, :p])
             squares = total(y**2)
-        squares += total(top**2)
-        residual = squares - total(target**2)
+        of_top, fitted = map(total, by_column(lambda _, a, b: (a**2, b**2), top, target))
+        squares += of_top
+        residual = squares - fitted
         # That difference keeps its digits unless the fit is close.
         close = residual < (5e-4 + 2e-6 * Q.shape[1]) * squares
 
@@ -118,9 +120,14 @@ def _many(base: Triangle, read: Callable[..., Rows], responses: int, room: int) 
             def of(x: Array) -> Array:
                 return take(x, x.shape[:1], Window(0, len(x)), some)
 
-            own = jax.tree.map(of, rows).shifted_y(of(y_shift)) if fused else of(y)
-            blocks = (of(top), Q[:, :p]), (own, Q[:, p:])
-            misfits = (y - einsum("ckp,cnp->ckn", of(target), basis) for y, basis in blocks)
+            # Worked out afresh, so that the ordinary path stores nothing for this one.
+            shift, own, old = jax.tree.map(of, (y_shift, rows, start))
+            blocks = (
+                (reshift(old, x_shift, shift).sums.target, Q[:, :p]),
+                (own.shifted_y(shift) if fused else of(y), Q[:, p:]),
+            )
+            along = sum(einsum("ckn,cnp->ckp", *pair) for pair in blocks) if fused else of(target)
+            misfits = (y - einsum("ckp,cnp->ckn", along, basis) for y, basis in blocks)
             return jnp.asarray(sum(total(misfit**2) for misfit in misfits))
 
         def again() -> Array:
@@ -133,3 +140,23 @@ def _many(base: Triangle, read: Callable[..., Rows], responses: int, room: int) 
     target, residual, y_shift = map_windows(project, responses, responses if fused else limit, 1)
     shifted = centred._replace(y_shift=y_shift)
     return _finish(shifted, design_rows, factor[:, None], target, residual)
+
+
+def _fused_projection(rows: Rows, y_shift: Array, Q: Array) -> Array:
+    """Each shifted response times each column of Q and times itself, with no stored copy of it."""
+    n, p = rows.X.shape[-2:]
+    shape = *y_shift.shape, p + 1, n
+
+    def spread(part: Array) -> Array:
+        return lax.broadcast_in_dim(part, shape, (0, 1, 3))
+
+    lead, lead_low = jax.tree.map(lambda X: X[..., 0], (rows.X, rows.X_low))
+    y, low, lead, lead_low, *rest = jax.tree.map(
+        spread, (rows.y, rows.y_low, lead, lead_low, *rows[2:4])
+    )
+    y = shifted(y, lax.broadcast_in_dim(y_shift, shape, (0, 1)), lead, low, lead_low)
+    y = Rows(lead, y, *rest).weigh(y)
+    other = jnp.pad(Q.mT, ((0, 0), (0, 1), (0, 0)))[:, None]
+    other = jnp.where(lax.broadcasted_iota(jnp.int32, shape, 2) == p, y, other)
+    # Without the barrier, XLA makes a reduction of its own for each slice that is taken.
+    return lax.optimization_barrier((y * other).sum(-1))

@@ -12,7 +12,7 @@ from jaxblr.core.rows import Rows
 from jaxblr.linalg.centring import guess_centre, pilot_size
 from jaxblr.linalg.gram import fold_gram, refine
 from jaxblr.linalg.summing import InTiles, columns_of
-from jaxblr.linalg.triangle import Shifts, Triangle, broadcast, map_parts
+from jaxblr.linalg.triangle import Shifts, Triangle, broadcast, with_batch_rank
 
 # The most tiles in a run. The error of their sum grows with their number.
 MOST_TILES = 64
@@ -30,7 +30,7 @@ def fold_runs(
     first = jnp.cumsum(each) - each
     left = size[owner] - (jnp.arange(len(owner), dtype=size.dtype) - first[owner]) * length
     few = jax.tree.map(lambda part: part.at[first, :spaced].get(mode="clip"), tiles).within(size)
-    tiles, few = jax.tree.map(lambda part: part[:, None], (tiles.within(left), few))
+    tiles = jax.tree.map(lambda part: part[:, None], tiles.within(left))
 
     def summer(shifts: Shifts) -> InTiles:
         def sum_rows(function: Callable[..., Tree], *own: Array) -> Tree:
@@ -40,15 +40,11 @@ def fold_runs(
 
         return InTiles(sum_rows)
 
-    def lift(part: Array, core: int, _: bool) -> Array:
-        return part.reshape(-1, 1, *part.shape[part.ndim - core :])
-
-    base, centre = map_parts(lift, base), guess_centre(few, -(-size[:, None] // spaced))
-    found = fold_gram(base, few, centre, summer, length + MOST_TILES)
-    rough = broadcast(found.triangle, (len(size), 1), (len(size), 1))
+    base = with_batch_rank(base, 1)
+    found = fold_gram(base, few, guess_centre(few, -(-size // spaced)), summer, length + MOST_TILES)
+    rough = broadcast(found.triangle, (len(size),), (len(size),))
 
     def refined() -> Triangle:
         return select(found.close, refine(base, rough, found.solution, summer)[0], rough)
 
-    triangle = lax.cond(found.close.any(), refined, lambda: rough)
-    return jax.tree.map(lambda part: part[:, 0], triangle), ~found.collinear
+    return lax.cond(found.close.any(), refined, lambda: rough), ~found.collinear

@@ -9,20 +9,13 @@ from jaxblr.linalg.solve import Solution
 from jaxblr.linalg.triangle import Triangle, pivots
 
 
-def size_of_response(triangle: Triangle) -> Float[Array, "*batch"]:
-    """About the norm of the fitted y as given. It is not finite if a row was not."""
-    pivot, y_shift = aligned(triangle.sums.factor[..., 0, 0], triangle.y_shift)
-    first = triangle.sums.target[..., 0] + pivot * y_shift
-    return jnp.maximum(jnp.abs(first), largest(jnp.abs(triangle.sums.target)))
-
-
 def is_precise(
     triangle: Triangle, solution: Solution, variance: Float[Array, "*batch"], with_scale: bool
 ) -> Bool[Array, "*batch"]:
     """For noise of this `variance`: the coefficients, and the residual sum too if `with_scale`."""
-    info, size = jnp.finfo(triangle.dtype), size_of_response(triangle)
-    variance, residual, size, condition, terms, tolerance = aligned(
-        variance, triangle.sums.residual, size, solution.condition, *solution[-2:]
+    info = jnp.finfo(triangle.dtype)
+    variance, residual, condition, terms, tolerance, size = aligned(
+        variance, triangle.sums.residual, solution.condition, *solution[-3:]
     )
     # `noise` bounds the rounding of the fitted values. A coefficient moves by that many σ, times
     # its own standard deviation. The factor 2 covers the worst of the measured errors.

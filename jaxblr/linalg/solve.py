@@ -1,6 +1,6 @@
 """The least-squares solution of a triangle, with measures of how far rounding can have moved it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxblr.core.batching import (
     to_rank,
     with_rank,
 )
-from jaxblr.core.floats import finite, largest, matvec, stack_rows, total
+from jaxblr.core.floats import by_column, finite, first_row, largest, matvec, stack_rows, total
 from jaxblr.core.platforms import platform
 from jaxblr.linalg.kernels.substitution import (
     back_substitute,
@@ -44,6 +44,8 @@ class Solution(NamedTuple):
     """The size of what cancels in the residuals, whose rounding is what moves the fit."""
     tolerance: Float[Array, "*batch"]
     """How far the fitted values may be off, for four digits of the centred fit's largest term."""
+    size: Float[Array, "*batch"]
+    """About the norm of the fitted y as given. It is not finite if a row was not."""
 
 
 def is_singular(condition: Array) -> Array:
@@ -60,7 +62,8 @@ def unshift(shifted: Float[Array, "... p"], x_shift: Float[Array, "... p"]) -> A
 
 def as_coefficients(shifted: Float[Array, "... p"], x_shift: Array, y_shift: Array) -> Array:
     """The coefficients as given, from those of the shifted columns."""
-    return unshift(shifted, x_shift) + jnp.where(is_first(shifted), y_shift[..., None], 0)
+    moved = y_shift - total(by_column(lambda _, c, shift: c * shift, shifted, x_shift))
+    return by_column(lambda first, c, moved: jnp.where(first, c + moved, c), shifted, moved=moved)
 
 
 def shifted_solution(triangle: Triangle, beta: Array) -> Float[Array, "*batch p"]:
@@ -100,7 +103,9 @@ def assess(
 ) -> Solution:
     """Finish a shifted solution, given the factor's `variances` and its columns' squared norms."""
     coefficients = as_coefficients(shifted, triangle.x_shift, triangle.y_shift)
-    root_variance = jnp.sqrt(jnp.where(is_first(variance), first[..., None], variance))
+    root_variance = by_column(
+        lambda at, x, own: jnp.sqrt(jnp.where(at, own, x)), variance, own=first
+    )
     parts = triangle, shifted, variance, squares, coefficients, root_variance
     return Solution(coefficients, root_variance, *_sensitivity(*lax.stop_gradient(parts)))
 
@@ -112,32 +117,46 @@ def _sensitivity(
     squares: Array,
     coefficients: Array,
     root_variance: Array,
-) -> tuple[Array, Array, Array, Array]:
-    eps, row = jnp.finfo(triangle.dtype).eps, triangle.sums.factor[..., 0, :]
-    # Only row 0 of the factor differs between the shifted columns and those given.
-    below, taken = jnp.abs(squares - row**2), row[..., :1] * triangle.x_shift
-    given = jnp.sqrt(below + (row + taken) ** 2)
-    collinearity = largest(given * root_variance)
-    # A shift is within rounding of the centre at best, so a constant column leaves that much.
-    condition = jnp.sqrt(largest((squares + (eps * taken) ** 2) * variance))
+) -> tuple[Array, ...]:
+    eps, sums = jnp.finfo(triangle.dtype).eps, triangle.sums
+    row = first_row(sums.factor)
+    pivot, y_taken = row[..., 0], row[..., 0] * triangle.y_shift
+    ones = by_column(lambda _, varies, n: (varies == 0) & (n > 0), triangle.varies, n=sums.count)
+    leads = ones[..., 0]
+
+    def of_design(_: Any, *column: Array, pivot: Array, leads: Array, anywhere: Array) -> tuple:
+        row, shift, squares, variance, root_variance, ones = column
+        # Only row 0 of the factor differs between the shifted columns and those given.
+        below, taken = jnp.abs(squares - row**2), pivot * shift
+        given = jnp.sqrt(below + (row + taken) ** 2)
+        # With an intercept further on, 1 / `root_variance` bounds the centred norm from below.
+        centred = jnp.where(leads, jnp.sqrt(below), jnp.where(anywhere, 1 / root_variance, given))
+        # A shift is within rounding of the centre at best, so a constant column leaves that much.
+        inflation = (squares + (eps * taken) ** 2) * variance
+        return given * root_variance, inflation, jnp.where(ones, 0, centred), jnp.abs(taken)
+
+    def of_fit(first: Any, *column: Array, y_taken: Array) -> tuple:
+        c, beta, target, squares, centred, taken = column
+        given = jnp.abs(jnp.where(first, target + y_taken, target))
+        return c**2 * squares + target**2, centred * jnp.abs(beta), taken * jnp.abs(beta), given
+
+    parts = row, triangle.x_shift, squares, variance, root_variance, ones
+    collinearity, inflation, *norms = by_column(
+        of_design, *parts, pivot=pivot, leads=leads, anywhere=largest(ones)
+    )
+    parts = shifted, coefficients, sums.target, squares, *norms
+    terms, centred_terms, taken_terms, sizes = by_column(of_fit, *parts, y_taken=y_taken)
+    collinearity, condition = largest(collinearity), jnp.sqrt(largest(inflation))
     dependence = jnp.where(condition < 30, condition, jnp.maximum(collinearity, condition))
-    terms = jnp.sqrt(total(shifted**2 * squares + triangle.sums.target**2))
 
     # An error e in the fitted values moves a coefficient by at most e times its `root_variance`.
-    size, ones = (
-        jnp.abs(coefficients),
-        (triangle.varies == 0) & (triangle.sums.count[..., None] > 0),
-    )
-    # With an intercept elsewhere, 1 / `root_variance` is a lower bound on a column's centred norm.
-    norms = jnp.where(largest(ones.astype(row.dtype))[..., None] > 0, 1 / root_variance, given)
-    norms = jnp.where(ones[..., :1], jnp.sqrt(below), norms)
-    allowed = 1e-4 * largest(jnp.where(ones, 0, norms * size))
     # An intercept in column 0 is allowed its own rounding too, and no error matters that is a
     # hundred thousand times below the rounding of y.
-    level = row[..., 0] * jnp.abs(triangle.y_shift) + total(jnp.abs(taken) * size)
-    of_intercept = (allowed + 8 * eps * level) / (row[..., 0] * root_variance[..., 0])
-    centred = jnp.minimum((allowed + 64 * eps**2 * level) / condition, of_intercept)
-    return condition, dependence, terms, jnp.where(ones[..., 0], centred, allowed / collinearity)
+    allowed, level = 1e-4 * largest(centred_terms), jnp.abs(y_taken) + total(taken_terms)
+    of_intercept = (allowed + 8 * eps * level) / (pivot * root_variance[..., 0])
+    of_slopes = (allowed + 64 * eps**2 * level) / condition
+    tolerance = jnp.where(leads, jnp.minimum(of_slopes, of_intercept), allowed / collinearity)
+    return condition, dependence, jnp.sqrt(total(terms)), tolerance, largest(sizes)
 
 
 def solve_whole(triangle: Triangle) -> Solution:
@@ -169,7 +188,7 @@ def solve(triangle: Triangle, known: Solution | None = None) -> Solution:
 
 def with_batch_axes(solution: Solution, rank: int, design_rank: int) -> Solution:
     """Set the number of batch axes, by adding or dropping leading axes of length one."""
-    axes = rank + 1, design_rank + 1, design_rank, design_rank, rank, rank
+    axes = rank + 1, design_rank + 1, design_rank, design_rank, rank, rank, rank
     return Solution(*map(to_rank, solution, axes))
 
 

@@ -7,10 +7,30 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array
 
 from jaxblr.core.batching import Selection, Shape, Tree, Window, even_size, take
+from jaxblr.core.floats import vector_of
+from jaxblr.core.platforms import platform
 from jaxblr.core.rows import Rows
+
+
+def row_major(tile: Array) -> Array:
+    """On a GPU, keep a kernel's wish for another layout from transposing the whole input."""
+    if not platform().fused_columns:
+        return tile
+    return with_layout_constraint(tile, Layout(tuple(range(tile.ndim))))
+
+
+def picked(part: Array, rows: range) -> Array:
+    """Some rows of a part that has one batch axis."""
+    if part.ndim < 3 or part.shape[2] > platform().unrolled_columns:
+        some = lax.slice_in_dim(part, rows.start, rows.stop, rows.step, 1)
+        return row_major(some) if part.ndim == 3 else some
+    p, flat = part.shape[2], part.reshape(len(part), -1)
+    starts = range(rows.start * p, rows.start * p + p)
+    return vector_of(lax.slice_in_dim(flat, k, rows.stop * p, rows.step * p, 1) for k in starts)
 
 
 class Source(NamedTuple):
@@ -36,8 +56,9 @@ class Source(NamedTuple):
 
     def read(self, window: Window | None = None, responses: Window | None = None) -> Rows:
         """A tile, with batch axes for designs and responses."""
-        return jax.tree.map(
-            lambda part: take(part, self.shape, self.sets, responses, window), self.rows
+        tile = jax.tree.map(lambda x: take(x, self.shape, self.sets, responses, window), self.rows)
+        return tile.map(
+            lambda x, axis: row_major(x) if axis == -2 and x.size < self.rows.X.size else x
         )
 
     def whole(self, multiple: int, responses: Window | None = None) -> Rows:

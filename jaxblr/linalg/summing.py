@@ -22,7 +22,7 @@ from jaxblr.linalg.kernels.products import (
     sum_products,
     upper_pairs,
 )
-from jaxblr.linalg.source import Source
+from jaxblr.linalg.source import Source, picked
 from jaxblr.linalg.triangle import Shifts
 
 # The shifted and weighted columns of [X y]: a list if they are few.
@@ -49,7 +49,9 @@ def _listed(rows: Rows, shifts: Shifts) -> list[Array]:
 
 
 def columns_of(rows: Rows, shifts: Shifts) -> Columns:
-    """On a CPU, one pass with a running sum for each product beats a matrix product of few."""
+    """Of tiles, which have one more batch axis than the shifts."""
+    shifts = Shifts(*(shift[:, None] for shift in shifts))
+    # On a CPU, one pass with a running sum for each product beats a matrix product of few columns.
     narrow = rows.X.shape[-1] <= (8 if rows.X.dtype == jnp.float64 else 6)
     return _listed(rows, shifts) if narrow else rows.columns(*shifts)
 
@@ -73,7 +75,7 @@ class InTiles(NamedTuple):
         def of_tile(_: Rows, A: Columns, mix: Array) -> Array:
             if isinstance(A, list):
                 misfit = _mixed(A, mix)
-                return sum_each([x * misfit for x in (*A[:-1], misfit)]).transpose(1, 2, 0)
+                return jnp.stack(sum_each([x * misfit for x in (*A[:-1], misfit)]), -1)
             misfit = total(A * mix[:, None, :, None], -2)
             return join(total(A * misfit[..., None, :])[..., :-1], total(misfit**2))
 
@@ -119,14 +121,23 @@ class Fused(NamedTuple):
 
     def gram(self) -> tuple[Array | Entries, Array, Array]:
         p = self.rows.X.shape[-1]
-        totals = (part[:, 0] for part in self.rows.totals())
-        if p > 8:
-            gram = self._tiled()
-            if p <= platform().unrolled_columns:
-                return {(i, j): gram[:, i, j] for i, j in upper_pairs(p + 1)}, *totals
-            return gram, *totals
-        columns = [column[:, 0] for column in _listed(self.rows, self.shifts)]
-        return sum_products(columns, upper_pairs(p + 1), (1,)), *totals
+        totals = self.rows.totals()
+        if p > platform().unrolled_columns:
+            return self._tiled(), *totals
+        return sum_products(self._columns(), upper_pairs(p + 1), (1,)), *totals
+
+    def _columns(self) -> list[Float[Array, "c n"]]:
+        """Taken by stride from flat rows, since XLA would transpose X to slice a short axis."""
+        rows, p = self.rows, self.rows.X.shape[-1]
+
+        def column(j: int) -> tuple[Array, Array | None]:
+            flat = jax.tree.map(lambda X: X.reshape(len(X), -1), (rows.X, rows.X_low))
+            return jax.tree.map(lambda X: lax.slice_in_dim(X, j, None, p, 1), flat)
+
+        (lead, lead_low), *rest = *map(column, range(p)), (rows.y, rows.y_low)
+        by = *(self.shifts.x[:, j, None] for j in range(1, p)), self.shifts.y[:, None]
+        rest = [shifted(x, s, lead, low, lead_low) for (x, low), s in zip(rest, by, strict=True)]
+        return list(map(rows.weigh, (lead, *rest)))
 
     def _tiled(self) -> Float[Array, "c q q"]:
         n, p = self.rows.X.shape[-2:]
@@ -135,36 +146,44 @@ class Fused(NamedTuple):
         sets = max(len(part) for part in jax.tree.leaves(self))
         shape = sets, used // (2 * segments), segments, 2, tiling.width, tiling.width
 
+        def grouped(part: Array) -> Array:
+            flat = part.reshape(len(part), -1)[:, : used * (part[0].size // n)]
+            return flat.reshape(len(part), *shape[1:4], *part.shape[2:])
+
+        rows = jax.tree.map(grouped, self.rows)
+
         def spread(part: Array, *axis: int) -> Array:
-            part = part[:, 0, :used].reshape(len(part), *shape[1:4], *part.shape[3:])
             return lax.broadcast_in_dim(part, shape, (0, 1, 2, 3, *axis))
 
         def centred(values: Array, low: Array | None, shift: Array, *axis: int) -> Array:
             """Columns are spread over the threads first. Centred first, they would be stored."""
-            rows = self.rows
             lead, lead_low = jax.tree.map(lambda X: X[..., 0], (rows.X, rows.X_low))
             lead, weight, mask, lead_low = jax.tree.map(spread, (lead, *rows[2:4], lead_low))
             values, low = jax.tree.map(lambda part: spread(part, *axis), (values, low))
-            shift = lax.broadcast_in_dim(shift[:, 0], shape, (0, *axis))
+            shift = lax.broadcast_in_dim(shift, shape, (0, *axis))
             found = shifted(values, shift, lead, low, lead_low)
             return Rows(lead, found, weight, mask).weigh(found)
 
         def bands(axis: int) -> list[Array]:
-            whole = self.rows.X, self.rows.X_low, self.shifts.x
+            whole = rows.X, rows.X_low, self.shifts.x
             cuts = (partial(_band, start, tiling.width) for start in tiling.starts)
             return [centred(*jax.tree.map(cut, whole), axis) for cut in cuts]
 
-        gram = tiling.gram(bands(4), bands(5), centred(self.rows.y, self.rows.y_low, self.shifts.y))
+        gram = tiling.gram(bands(4), bands(5), centred(rows.y, rows.y_low, self.shifts.y))
         if used == n:
             return gram
-        rest = jax.tree.map(lambda part: part[:, :, used:], self.rows).columns(*self.shifts)
-        return gram + gram_of_rows(rest[:, 0].mT)
+        rest = jax.tree.map(lambda part: picked(part, range(used, n)), self.rows).columns(
+            *self.shifts
+        )
+        return gram + gram_of_rows(rest.mT)
 
     def cross(self, mix: Array) -> Array:
-        *columns, y = _listed(self.rows, self.shifts)
-        p, misfit = len(columns), _mixed([*columns, y], mix)
-        sums = sum_products([*columns, misfit], [(j, p) for j in range(p + 1)], (2,))
-        return jnp.concatenate(list(sums.values()), -1)
+        *columns, y = self._columns()
+        p, misfit = len(columns), sum((x * mix[:, j, None] for j, x in enumerate(columns)), y)
+        # The barrier keeps XLA from seeing that these are the same columns, and storing them.
+        *columns, _ = self._replace(shifts=lax.optimization_barrier(self.shifts))._columns()
+        sums = sum_products([*columns, misfit], [(j, p) for j in range(p + 1)], (1,))
+        return jnp.stack(list(sums.values()), -1)
 
 
 def _band(start: int, width: int, part: Array) -> Array:

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from jaxblr.core.batching import Shape, aligned, index_batch, to_rank, with_rank
 from jaxblr.core.floats import (
     add_compensated,
+    by_column,
     diagonal,
     safe_root,
     subtract_multiple,
@@ -273,14 +274,22 @@ def shift_rows(X: Float[Array, "... n p"], x_shift: Float[Array, "... p"]) -> Ar
     return subtract_multiple(X, x_shift[..., None, :], X[..., :1])
 
 
+def shifted_row(triangle: Triangle, x_shift: Array, y_shift: Array) -> tuple[Array, Array]:
+    """Row 0 of the factor, and entry 0 of the target, under other shifts."""
+    row = triangle.sums.factor[..., 0, :]
+    moved = jnp.multiply(*aligned(row[..., 0], triangle.y_shift - y_shift))
+    parts = row, triangle.x_shift, x_shift
+    row = by_column(
+        lambda _, x, old, new, pivot: x + pivot * (old - new), *parts, pivot=row[..., 0]
+    )
+    return row, triangle.sums.target[..., 0] + moved
+
+
 def reshift(triangle: Triangle, x_shift: Array, y_shift: Array) -> Triangle:
     """The same rows under other shifts."""
-    sums = triangle.sums
-    pivot = sums.factor[..., 0, :1]
-    row = pivot * (triangle.x_shift - x_shift)
-    factor = sums.factor + jnp.where(is_first(row)[..., None], row[..., None, :], 0)
-    moved = jnp.multiply(*aligned(pivot, (triangle.y_shift - y_shift)[..., None]))
-    target = sums.target + jnp.where(is_first(sums.target), moved, 0)
+    sums, (row, first) = triangle.sums, shifted_row(triangle, x_shift, y_shift)
+    factor = jnp.where(is_first(row)[..., None], row[..., None, :], sums.factor)
+    target = by_column(lambda at, x, own: jnp.where(at, own, x), sums.target, own=first)
     sums = sums._replace(factor=factor, target=target)
     return triangle._replace(sums=sums, x_shift=x_shift, y_shift=y_shift)
 

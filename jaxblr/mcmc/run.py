@@ -247,7 +247,13 @@ def _next_pass(
     if total == 1:
         draws = _each(of_set, jnp.zeros(1, jnp.int32), states)
     else:
-        draws = redo_where(extra > 0, lambda sets: _each(of_set, sets, states), draws, group)
+        draws = redo_where(
+            extra > 0,
+            lambda sets: _each(of_set, sets, states),
+            draws,
+            group,
+            jnp.argmin(extra).astype(jnp.int32),
+        )
     retries = settings.method == "auto" and settings.could_converge and not settings.resumed
     extra = jnp.where(retries & (attempt + 1 < pace.attempts), _further(draws, extra, pace), 0)
     return _rebatch(draws, (total,), batch), extra, attempt + 1

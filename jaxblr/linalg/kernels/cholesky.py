@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxblr.core.floats import diagonal, total
+from jaxblr.core.floats import diagonal, total, vector_of
 from jaxblr.linalg.kernels.products import Entries
 from jaxblr.linalg.kernels.substitution import solve_rows, variances
 
@@ -57,18 +57,18 @@ def unrolled(gram: Entries, x_shift: Float[Array, "c p"]) -> Factored:
             later = sum(upper[i, k] * inverse[k, j] for k in range(i + 1, j + 1))
             inverse[i, j] = -later * inverse[i, i]
     first = (
-        inverse[0, j] - sum(x_shift[:, i] * inverse[i, j] for i in range(1, j + 1))
+        inverse[0, j] - sum(x_shift[..., i] * inverse[i, j] for i in range(1, j + 1))
         for j in range(p)
     )
     zero = jnp.zeros_like(gram[p, p])
-    factor = [upper.get((i, j), zero) for i in range(p) for j in range(p)]
+    factor = [vector_of(upper.get((i, j), zero) for j in range(p)) for i in range(p)]
     return Factored(
-        jnp.stack(factor, -1).reshape(-1, p, p),
-        jnp.stack([upper[i, p] for i in range(p)], -1),
+        jnp.concatenate([row[:, None] for row in factor], 1),
+        vector_of(upper[i, p] for i in range(p)),
         reduced(p, p),
-        jnp.stack([gram[i, i] for i in range(p + 1)], -1),
-        jnp.stack([inverse[i, p] for i in range(p)], -1),
-        jnp.stack([sum(inverse[i, j] ** 2 for j in range(i, p)) for i in range(p)], -1),
+        vector_of(gram[i, i] for i in range(p + 1)),
+        vector_of(inverse[i, p] for i in range(p)),
+        vector_of(sum(inverse[i, j] ** 2 for j in range(i, p)) for i in range(p)),  # type: ignore[misc]
         jnp.asarray(sum(part**2 for part in first)),
     )
 

@@ -19,11 +19,10 @@ def upper_pairs(size: int) -> list[tuple[int, int]]:
     return [(i, j) for i in range(size) for j in range(i, size)]
 
 
-def sum_each(terms: list[Array]) -> Array:
-    """Sum several arrays over their last axis in one pass, and stack the sums."""
+def sum_each(terms: list[Array]) -> list[Array]:
+    """Sum several arrays over their last axis in one pass."""
     zeros = [np.zeros((), terms[0].dtype)] * len(terms)
-    sums = lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (terms[0].ndim - 1,))
-    return jnp.stack(sums)
+    return lax.reduce(terms, zeros, lambda a, b: list(map(lax.add, a, b)), (terms[0].ndim - 1,))
 
 
 def gram_of_rows(rows: Float[Array, "c k q"]) -> Float[Array, "c q q"]:
@@ -35,7 +34,7 @@ def gram_of_rows(rows: Float[Array, "c k q"]) -> Float[Array, "c q q"]:
 def gram_of_columns(columns: list[Float[Array, "c m n"]]) -> Float[Array, "c m q q"]:
     """For a few columns on a CPU, where running sums in one pass beat a matrix product."""
     pairs = upper_pairs(len(columns))
-    sums = sum_each([columns[i] * columns[j] for i, j in pairs])
+    sums = jnp.stack(sum_each([columns[i] * columns[j] for i, j in pairs]))
     return sums[_symmetric_places(len(columns))].transpose(2, 3, 0, 1)
 
 

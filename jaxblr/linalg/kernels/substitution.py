@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxblr.core.batching import aligned
-from jaxblr.core.floats import total
+from jaxblr.core.floats import total, vector_of
 
 
 def solve_rows(
@@ -53,4 +53,4 @@ def back_substitute(factor: Float[Array, "... p p"], target: Float[Array, "... p
     for i in reversed(range(target.shape[-1])):
         later = sum(factor[..., i, j] * x for j, x in enumerate(found, i + 1))
         found.insert(0, (target[..., i] - later) / factor[..., i, i])
-    return jnp.stack(found, -1)
+    return vector_of(found)
