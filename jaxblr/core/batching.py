@@ -164,7 +164,8 @@ def revise_where(
         first = numbers[turn] * size
         window = Window(jnp.minimum(first, total - size), size)
         wanted, old = jax.tree.map(lambda x: take(x, (total,), window), (needed, results))
-        new = lax.optimization_barrier(revise(window, wanted & (window.indices >= first), old))
+        new = revise(window, wanted & (window.indices >= first), old)
+        new = jax.tree.map(lax.optimization_barrier, new)
         write = partial(lax.dynamic_update_slice_in_dim, start_index=window.start, axis=0)
         return jax.tree.map(write, results, new)
 

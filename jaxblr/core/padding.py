@@ -1,12 +1,13 @@
 """Pad small arrays to a few lengths, so that one compiled program serves many numbers of rows."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
-from jaxblr.core.arrays import TwoFloat, as_array, loses_digits, with_all_digits
+from jaxblr.core.arrays import as_array, with_all_digits
 from jaxblr.core.programs import compiled
 
 # Arrays of up to this many numbers take microseconds, far less than any compilation.
@@ -30,6 +31,11 @@ class Data(NamedTuple):
         return Data(with_all_digits(self.X), with_all_digits(self.y), *self[2:])
 
 
+def padded_width(columns: int) -> int:
+    """Up to 16 columns, one of two widths."""
+    return columns if columns > 16 else padded_length(columns, 8)
+
+
 def padded_length(rows: int, least: int = _LEAST_ROWS) -> int:
     return max(least, 1 << (rows - 1).bit_length())
 
@@ -47,19 +53,19 @@ def _at_hand(array: Any) -> np.ndarray | None:
     return array if array.dtype.kind in "fiub" else None
 
 
+def zeros_after(array: np.ndarray, axis: int, length: int) -> np.ndarray:
+    *before, rows = array.shape[: array.ndim + axis + 1]
+    whole = np.zeros((*before, length, *array.shape[array.ndim + axis + 1 :]), array.dtype)
+    whole[(..., slice(rows), *[slice(None)] * (-1 - axis))] = array
+    return whole
+
+
 def _pad(array: np.ndarray, axis: int, length: int) -> Any:
-    shape = list(array.shape)
-    inside = (..., slice(shape[axis]), *[slice(None)] * (-1 - axis))
-    shape[axis] = length
-    if not loses_digits(array):
-        whole = np.zeros(shape, array.dtype)
-        whole[inside] = array
-        return whole
-    return TwoFloat(*(_pad(part, axis, length) for part in with_all_digits(array)))
+    return with_all_digits(zeros_after(array, axis, length))
 
 
 def padded(data: Data, least: int = 1) -> Data | None:
-    """Small data with more rows, of precision zero. None unless they have at least `least` rows.
+    """Small data with more rows, that are masked. None unless they have at least `least` rows.
 
     Shapes that do not fit together also give None, so that the error names them as they were given.
     """
@@ -71,18 +77,25 @@ def padded(data: Data, least: int = 1) -> Data | None:
             return None
     if y is not None and y.ndim == 0:
         return None
-    weights = np.ones(n, np.float32) if precision is None else precision * np.ones(n, np.float32)
-    if mask is not None:
-        if mask.dtype != bool or weights.ndim > 1 and weights.shape != mask.shape:
-            return None
-        weights = np.where(mask, weights, 0)
     length = padded_length(n)
-    whole = np.zeros((*weights.shape[:-1], length), weights.dtype)
-    whole[..., :n] = weights
-    return Data(_pad(X, -2, length), None if y is None else _pad(y, -1, length), whole)
+
+    def per_row(part: np.ndarray) -> np.ndarray:
+        return zeros_after(part if part.ndim else np.full(n, part), -1, length)
+
+    return Data(
+        _pad(X, -2, length),
+        None if y is None else _pad(y, -1, length),
+        None if precision is None else per_row(precision),
+        _first(n, length) if mask is None else per_row(mask),
+    )
 
 
-@compiled("rows")
+@functools.lru_cache(256)
+def _first(rows: int, length: int) -> np.ndarray:
+    return np.arange(length) < rows
+
+
+@compiled("rows", tiny=1024)
 def trimmed(arrays: dict[str, Any], rows: int) -> dict[str, Any]:
     """The first `rows` entries on the last axis of each array."""
     return jax.tree.map(lambda x: lax.slice_in_dim(x, 0, rows, axis=-1), arrays)

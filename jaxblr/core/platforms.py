@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import lax
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
 
 Result = TypeVar("Result")
 
@@ -56,20 +58,39 @@ def platform() -> Platform:
     return PLATFORMS.get(platform_name(), PLATFORMS["gpu"])
 
 
+# A function that is traced only if its program is lowered, since tracing takes time.
+_deferred = Primitive("jaxblr_deferred")
+_deferred.multiple_results = True
+_deferred.def_impl(lambda *leaves, function, types: function(*leaves))
+_deferred.def_abstract_eval(lambda *_, function, types: types)
+mlir.register_lowering(_deferred, mlir.lower_fun(_deferred.impl))
+
+
 def on_its_platform(function: Callable[..., Result], *args: Any) -> Result:
     """`function(*args)`, traced for whichever platform it is compiled for.
 
-    Inside a caller's `jit`, arrays do not say where they live. Every version is then traced, and
-    lowering keeps one.
+    Inside a caller's `jit`, arrays do not say where they live, and only lowering knows. This has no
+    derivative and no rule for `vmap`: call it from inside a function that brings its own.
     """
     if running_on.value is not None:
         return function(*args)
+    x64, (leaves, structure) = jax.config.jax_enable_x64, jax.tree.flatten(args)
 
-    def version(name: str, *args: Any) -> Result:
-        with running_on(name):
-            return function(*args)
+    def version(name: str, *leaves: Any) -> Result:
+        with running_on(name), jax.enable_x64(x64):
+            return function(*structure.unflatten(leaves))
 
-    # Tracing takes time, so a TPU's version is left out unless this process could use it.
-    names = ["cpu", "tpu"] if jax.default_backend() == "tpu" else ["cpu"]
-    versions = {name: partial(version, name) for name in names}
-    return lax.platform_dependent(*args, default=partial(version, "gpu"), **versions)
+    likely = platform_name()
+    traced, shapes = jax.make_jaxpr(partial(version, likely), return_shape=True)(*leaves)
+
+    def later(name: str) -> Callable[..., list]:
+        def flat(*leaves: Any) -> list:
+            return jax.tree.leaves(version(name, *leaves))
+
+        return partial(_deferred.bind, function=flat, types=tuple(traced.out_avals))
+
+    versions = {name: later(name) for name in PLATFORMS} | {likely: jaxpr_as_fun(traced)}
+    found = lax.platform_dependent(
+        *leaves, cpu=versions["cpu"], tpu=versions["tpu"], default=versions["gpu"]
+    )
+    return jax.tree.structure(shapes).unflatten(found)

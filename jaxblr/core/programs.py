@@ -20,6 +20,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _MOST_OPERATIONS = 60_000
 _operations: Counter[Any] = Counter()
 
+# No optimisation by LLVM, and an order of kernels that spares waking a second thread.
+_HASTE = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
+
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 
@@ -58,11 +64,12 @@ def _unpack(value: Any) -> Any:
     return value.tree.remembering(value.memo) if type(value) is _WithMemo else value
 
 
-def compiled(*static: str, **jit_options: Any) -> Callable[[Function], Function]:
+def compiled(*static: str, tiny: int = 0, **jit_options: Any) -> Callable[[Function], Function]:
     """`jit`, with lists and data frames taken as arrays instead of as trees of numbers.
 
     A result that is too large for the devices is refused while tracing. From Python, the program is
-    that of the platform which holds the arguments.
+    that of the platform which holds the arguments. A call on a CPU whose arguments hold at most
+    `tiny` numbers takes microseconds whatever the compiler does, and is compiled in haste.
     """
 
     def decorate(function: Function) -> Function:
@@ -80,10 +87,11 @@ def compiled(*static: str, **jit_options: Any) -> Callable[[Function], Function]
             return result
 
         jitted = jax.jit(traced, static_argnames=static, **jit_options)
+        hasty = jax.jit(traced, static_argnames=static, compiler_options=_HASTE) if tiny else None
         names = function.__code__.co_varnames[: function.__code__.co_argcount]
         fixed = {k for k, name in enumerate(names) if name in static}
 
-        def launch(args: list, options: dict) -> Any:
+        def launch(jitted: Any, args: list, options: dict) -> Any:
             result = jitted(*args, **options)
             if traces:
                 traces.clear()
@@ -96,13 +104,19 @@ def compiled(*static: str, **jit_options: Any) -> Callable[[Function], Function]
             for name, value in options.items():
                 options[name] = value if name in static else _pack(for_device(value))
             if not from_python():
-                return launch(given, options)
-            with running_on(platform_name(*given)):
-                return launch(given, options)
+                return launch(jitted, given, options)
+            name = platform_name(*given)
+            is_tiny = tiny and name == "cpu" and _numbers(given, options) <= tiny
+            with running_on(name):
+                return launch(hasty if is_tiny else jitted, given, options)
 
         return cast(Function, call)
 
     return decorate
+
+
+def _numbers(*trees: Any) -> int:
+    return sum([getattr(leaf, "size", 1) for leaf in jax.tree.leaves(trees)])
 
 
 def _size(jaxpr: Any) -> int:

@@ -207,7 +207,7 @@ def has_density(status: Array, b: Array, allow_improper: bool) -> Array:
     return (status == Status.OK.value) & (b > 0)
 
 
-@compiled()
+@compiled(tiny=1024)
 def status(nig: NIG, *, sigma2: ArrayLike | None = None) -> Int[Array, "*batch"]:
     """A `Status` code for each data set: 0 when all is well."""
     return examine(nig, sigma2).status
@@ -223,13 +223,13 @@ def _answered(nig: NIG) -> tuple[Examined, Array, Array]:
     return found, (code == 0) | (as_given & ~is_singular(collinearity)), (code == 0) | as_given
 
 
-@compiled()
+@compiled(tiny=1024)
 def _mean(nig: NIG) -> Array:
     found, answered, _ = _answered(nig)
     return jnp.where(answered[..., None], found.solution.coefficients, jnp.nan)
 
 
-@compiled()
+@compiled(tiny=1024)
 def _scale(nig: NIG) -> Array:
     found, _, answered = _answered(nig)
     return jnp.where(answered, found.b, jnp.nan)

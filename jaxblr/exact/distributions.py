@@ -72,7 +72,7 @@ class StudentT:
         q, loc, scale, df = _with(q, *self._parameters())
         return loc + scale * student_t.quantile(q, df)
 
-    @compiled()
+    @compiled(tiny=64)
     def interval(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
         """The central interval that has probability `level`, as `(lower, upper)`."""
         level, loc, scale, df = _with(level, *self._parameters())

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxblr.core.arrays import for_device, loses_digits
+from jaxblr.core.arrays import TwoFloat, for_device, loses_digits
 from jaxblr.core.batching import aligned
 from jaxblr.core.inputs import batch_shape, check_columns, check_rows
 from jaxblr.core.padding import Data, padded
@@ -19,7 +19,7 @@ from jaxblr.core.rows import Rows
 from jaxblr.exact.belief import NIG
 from jaxblr.linalg import triangle as triangles
 from jaxblr.linalg.absorb import FEW_ROWS, Staged, absorb_and_solve, begin, resume
-from jaxblr.linalg.batches import Remedy
+from jaxblr.linalg.batches import Remedy, is_mid_stream
 from jaxblr.linalg.rounding import feels_rounding
 from jaxblr.linalg.solve import Solution
 from jaxblr.linalg.triangle import Triangle
@@ -27,49 +27,73 @@ from jaxblr.linalg.triangle import Triangle
 Result = TypeVar("Result")
 
 
-def _checked(prior: NIG | None, data: Data) -> tuple[Triangle, Rows, bool]:
+def _checked(prior: NIG | None, data: tuple) -> tuple[Triangle, Rows]:
     """The arguments of `absorb`. With no prior, the rows are only compressed."""
     rows = check_rows(*data)
     if prior is None:
-        return triangles.empty(rows.X.shape[-1], rows.X.dtype), rows, True
+        return triangles.empty(rows.X.shape[-1], rows.X.dtype), rows
     check_columns("X", rows.X.shape, prior.num_coefficients, 2)
     batch_shape(prior=prior.batch_shape, data=rows.batch_shape)
-    return prior.astype(rows.X.dtype).triangle, rows, False
+    return prior.astype(rows.X.dtype).triangle, rows
 
 
 def _result(prior: NIG | None, triangle: Triangle, solution: Solution | None) -> Any:
     return triangle if prior is None else prior.holding(triangle).remembering(solution)
 
 
-@compiled()
-def _whole(prior: NIG | None, X: Any, y: Any, precision: Any, mask: Any) -> Any:
-    return _result(prior, *absorb_and_solve(*_checked(prior, Data(X, y, precision, mask))))
+@compiled("final")
+def _whole(prior: NIG | None, *data: Any, final: bool) -> Any:
+    return _result(prior, *absorb_and_solve(*_checked(prior, data), final))
 
 
-@compiled()
-def _begin(prior: NIG | None, *data: Any) -> tuple[Any, Staged]:
-    staged = begin(*_checked(prior, Data(*data)))
-    return _result(prior, staged.triangle, None), staged._replace(triangle=None)  # type: ignore[arg-type]
+@compiled("final", "then", tiny=2048)
+def _begin(prior: NIG | None, *data: Any, final: bool, then: Any = None, extra: Any = None) -> Any:
+    """The result so far and the rest of its `Staged`; or, if it is sure to be done, `then` of it."""
+    triangle, solution, *rest = begin(*_checked(prior, data), final)
+    if then is not None and rest[-1] is None:
+        return then(prior, _result(prior, triangle, solution), extra, *data), None
+    return _result(prior, triangle, None), (solution, *rest)
 
 
-@compiled("remedy", donate_argnames=("triangle", "solution"))
+@compiled("remedy", "final", donate_argnames=("triangle", "solution"))
 def _resume(
-    remedy: Remedy, triangle: Triangle, solution: Solution, needs: Array, prior: Any, *data: Any
-) -> tuple[Any, Staged]:
-    staged = resume(*_checked(prior, Data(*data)), Staged(triangle, solution, needs, None), remedy)
-    return _result(prior, staged.triangle, None), staged._replace(triangle=None)  # type: ignore[arg-type]
+    triangle: Triangle,
+    solution: Any,
+    needs: Array,
+    prior: Any,
+    *data: Any,
+    remedy: Remedy,
+    final: bool,
+) -> tuple[Any, Any]:
+    staged = Staged(triangle, solution, needs, None)
+    triangle, *rest = resume(*_checked(prior, data), final, staged, remedy)
+    return _result(prior, triangle, None), rest
+
+
+def _is_final(prior: NIG | None, data: Data) -> bool:
+    """From Python, whether the rows join no long stream."""
+    if prior is None:
+        return True
+    shape = np.shape(data.y.high if isinstance(data.y, TwoFloat) else data.y)
+    count = np.asarray(triangles.count(prior.triangle))
+    return not is_mid_stream(count.max(initial=0) if count.ndim else count.item(), (0, *shape)[-1])
 
 
 def _triangle(found: NIG | Triangle) -> Triangle:
     return found.triangle if isinstance(found, NIG) else found
 
 
-def _in_stages(prior: NIG | None, data: Data) -> Any:
-    found, staged = _begin(prior, *data)
-    if staged.pending is not None and (pending := int(np.asarray(staged.pending))):
-        for remedy in Remedy(pending):
-            found, staged = _resume(remedy, _triangle(found), *staged[1:3], prior, *data)
-    return found if prior is None else found.remembering(staged.solution)
+def _in_stages(prior: NIG | None, data: Data, then: Any = None, extra: Any = None) -> Any:
+    final = _is_final(prior, data)
+    found, staged = _begin(prior, *data, final=final, then=then, extra=extra)
+    if staged is None:
+        return found
+    solution, needs, pending = staged
+    for remedy in Remedy(0 if pending is None else int(np.asarray(pending))):
+        parts = _triangle(found), solution, needs, prior
+        found, (solution, needs, _) = _resume(*parts, *data, remedy=remedy, final=final)
+    found = found if prior is None else found.remembering(solution)
+    return found if then is None else then(prior, found, extra, *data)
 
 
 @compiled("determined")
@@ -114,16 +138,20 @@ def is_split(*trees: Any) -> bool:
     )
 
 
-def take_in(prior: NIG | None, data: Data, least: int = FEW_ROWS + 1) -> tuple[Any, Data]:
+def take_in(
+    prior: NIG | None, data: Data, then: Any = None, extra: Any = None, least: int = FEW_ROWS + 1
+) -> tuple[Any, Data]:
     """The posterior, or with no prior the triangle; and the data in the form that was used.
 
-    Small data of at least `least` rows are padded.
+    With `then`, the result is `then(prior, posterior, extra, *data)`, which must be hashable and
+    compiled. Small data of at least `least` rows are padded, and take one program for it all.
     """
     if not from_python() or is_split(prior, data):
-        exact = data.with_all_digits()
-        return _whole(prior, *exact), exact
-    if small := padded(data, least):
-        return _in_stages(prior, small), small
-    return with_enough_digits(
-        partial(_in_stages, prior), lambda found: rounding_matters(_triangle(found)), data
-    )
+        data = data.with_all_digits()
+        found = _whole(prior, *data, final=prior is None)
+    elif small := padded(data, least):
+        return _in_stages(prior, small, then, extra), small
+    else:
+        run = partial(_in_stages, prior)
+        found, data = with_enough_digits(run, lambda x: rounding_matters(_triangle(x)), data)
+    return found if then is None else then(prior, found, extra, *data), data

@@ -111,7 +111,7 @@ def noise_of_rows(X: Array, precision: ArrayLike | None) -> Float[Array, "... m"
     return jnp.where(precision >= 0, 1 / precision, jnp.nan)
 
 
-@compiled()
+@compiled(tiny=1024)
 def coefficients(nig: NIG, *, sigma2: ArrayLike | None = None) -> StudentT:
     """The marginal of each coefficient: t on 2a degrees of freedom, with scale² (b/a) Vⱼⱼ."""
     found = examine(nig, sigma2)
@@ -187,7 +187,7 @@ def joint_predict(
     return _joint_at(found, rows, noise_of_rows(rows.X, precision), sigma2)
 
 
-@compiled()
+@compiled(tiny=1024)
 def noise_variance(nig: NIG) -> InverseGamma:
     """The marginal of σ²."""
     found = examine(nig)

@@ -1,5 +1,8 @@
 """The conjugate update, and the evidence that normalises it."""
 
+from functools import partial
+from typing import Any
+
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Float
@@ -36,7 +39,7 @@ def update(
     return take_in(prior, Data.of(X, y, precision, mask))[0]
 
 
-@compiled()
+@compiled(tiny=1024)
 def condition(prior: NIG, s: Statistics) -> NIG:
     """The posterior after the rows that `s` stands for."""
     return prior.holding(stack(prior.triangle, s.triangle, s.triangle.dtype))
@@ -58,11 +61,18 @@ def log_evidence(
     the prior's density to be `prior.log_prob(..., allow_improper=True)`, which suits comparisons
     between models that share their improper parts.
     """
-    posterior = update(prior, X, y, precision=precision, mask=mask)
+    then = _improper_evidence if allow_improper else _proper_evidence
+    return take_in(prior, Data.of(X, y, precision, mask), then, sigma2)[0]
+
+
+def _evidence(allow_improper: bool, prior: NIG, posterior: NIG, sigma2: Any, *_: Any) -> Array:
     return evidence_between(prior, posterior, sigma2=sigma2, allow_improper=allow_improper)
 
 
-@compiled("allow_improper")
+_proper_evidence, _improper_evidence = partial(_evidence, False), partial(_evidence, True)
+
+
+@compiled("allow_improper", tiny=1024)
 def evidence_between(
     prior: NIG, posterior: NIG, *, sigma2: ArrayLike | None = None, allow_improper: bool = False
 ) -> Float[Array, "..."]:

@@ -19,7 +19,7 @@ from jaxblr.linalg.kernels.substitution import inverse_columns
 from jaxblr.linalg.solve import is_singular, solve
 
 
-@compiled("diagonal_V", "dtype")
+@compiled("diagonal_V", "dtype", tiny=64)
 def nig(
     mean: ArrayLike,
     V: ArrayLike,
@@ -85,10 +85,9 @@ def _checked(triangle: triangles.Triangle, a: Array, flat: Array, valid: Array) 
     return NIG(triangle, initial, jnp.broadcast_to(flat, initial.shape))
 
 
-@compiled("p", "dtype")
 def reference_prior(p: int, *, dtype: Any = None) -> NIG:
     """The prior ∝ 1/σ² for p coefficients, under which every interval is the classical one."""
-    return nig(jnp.zeros(p, dtype), jnp.inf, 0, 0)
+    return nig(np.zeros(p, bool), np.inf, 0, 0, dtype=dtype)
 
 
 def g_prior(

@@ -138,7 +138,9 @@ def resume(base: Triangle, rows: Rows, final: bool, staged: Staged, remedy: Reme
     assert staged.solution is not None and staged.needs is not None
     parts = with_batch_rank(staged.triangle, rank), with_batch_axes(staged.solution, rank, rank)
     *found, needs = batch.restore(batch.mend(batch.flatten(Attempt(*parts, staged.needs)), remedy))
-    return Staged(*_as_returned(*found, base, rows), needs, staged.pending)
+    # A stream is rarely read at each step, so it is solved only when it is.
+    solution = None if remedy is Remedy.MERGE else found[1]
+    return Staged(*_as_returned(found[0], solution, base, rows), needs, staged.pending)
 
 
 def absorb_by_qr(base: Triangle, rows: Rows) -> Triangle:

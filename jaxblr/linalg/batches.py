@@ -69,6 +69,11 @@ def _needs(remedy: Remedy, where: Array) -> Array:
     return jnp.where(where, jnp.int8(remedy), jnp.int8(0))
 
 
+def is_mid_stream(count: Any, rows: int) -> Any:
+    """Where a triangle holds so many more rows than are to come that merging them needs care."""
+    return count >= _STREAM * rows
+
+
 def is_small(base: Triangle, rows: Rows) -> bool:
     (n, p), base = rows.X.shape[-2:], regular(base)
     designs = jnp.broadcast_shapes(base.design_shape, rows.design_shape)
@@ -136,7 +141,7 @@ class Batch:
         base = self._base(sets)
         if self.final:
             return base, jnp.zeros((1, 1), bool)
-        streaming = base.sums.count >= _STREAM * self.n
+        streaming = is_mid_stream(base.sums.count, self.n)
         return select(streaming, jax.tree.map(jnp.zeros_like, base), base), streaming
 
     def _tile(self) -> tuple[int, int]:

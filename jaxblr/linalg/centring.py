@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxblr.core.floats import by_column, finite, largest, nonzero, total
+from jaxblr.core.batching import at_most
+from jaxblr.core.floats import FEW, by_column, einsum, finite, join, largest, nonzero, total
 from jaxblr.core.platforms import platform
 from jaxblr.core.rows import Rows
 from jaxblr.linalg.triangle import Shifts, Triangle, reshift
@@ -34,6 +35,11 @@ def centre(triangle: Triangle) -> Centre:
 
 def centre_of_rows(rows: Rows) -> Centre:
     lead = rows.weigh(rows.X[..., 0])
+    if not at_most(rows.X.shape[-2], FEW) and rows.X.shape[:-1] == rows.y.shape:
+        # One product compiles in a fraction of the time that three sums take.
+        sums = einsum("...n,...nq->...q", lead, rows.weigh(join(rows.X, rows.y)))
+        means = sums / nonzero(sums[..., :1])
+        return Centre(sums[..., 0], means[..., :-1], means[..., -1])
     weight = total(lead * lead)
 
     def along(_: Any, x: Array, lead: Array, weight: Array) -> Array:
@@ -102,6 +108,6 @@ def _settled(shift: Array) -> Array:
     """
     return lax.platform_dependent(
         shift,
-        cpu=partial(lax.while_loop, lambda shift: jnp.isnan(shift).any(), finite),
+        cpu=partial(lax.while_loop, lambda shift: jnp.isnan(shift.ravel()[0]), jnp.zeros_like),
         default=lax.optimization_barrier,
     )

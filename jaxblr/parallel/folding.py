@@ -15,14 +15,15 @@ from jaxtyping import Array
 from jaxblr.core.batching import chunk_elements
 from jaxblr.core.inputs import check_rows
 from jaxblr.core.memory import device_dtype
-from jaxblr.core.padding import Data
+from jaxblr.core.padding import Data, padded_width, zeros_after
 from jaxblr.core.programs import compiled
 from jaxblr.linalg import triangle as triangles
 from jaxblr.linalg.absorb import absorb, absorb_by_qr, combine
 from jaxblr.linalg.ragged import MOST_TILES, fold_runs
 from jaxblr.linalg.triangle import Triangle
+from jaxblr.linalg.widening import narrowed, widened
 from jaxblr.parallel.blocks import block_size, blockwise, collect, join, take
-from jaxblr.parallel.tiles import Layout, Runs, choose_layout, gather
+from jaxblr.parallel.tiles import SMALL_LAYOUTS, Layout, Runs, choose_layout, gather
 
 # Short tiles take a program of their own, which needs this many runs and numbers to pay.
 _MANY_RUNS, _MANY_NUMBERS = 2**11, 2**22
@@ -103,17 +104,19 @@ def _in_pieces(
 
 def _in_whole_tiles(rows: Data, runs: Runs, base: Triangle, layout: Layout) -> Triangle:
     def fold(pieces: Runs, base: Triangle) -> Triangle:
+        count, p = len(pieces.sizes), base.columns
+        by_qr = count * layout.length * (p + 1) <= _FEW_NUMBERS
+        width = padded_width(p) if count <= layout.size and layout in SMALL_LAYOUTS else p
+
         def read(members: np.ndarray) -> tuple:
             places = pieces.locate(pieces.start[members, None] + np.arange(layout.length))
-            return (
-                _own(base, members),
-                pieces.sizes[members].astype(np.int32),
-                *gather(rows, places),
-            )
+            X, *rest = gather(rows, places)
+            X = X if width == p else jax.tree.map(lambda x: zeros_after(x, -1, width), X)
+            own = widened(_own(base, members), width)
+            return own, pieces.sizes[members].astype(np.int32), X, *rest
 
-        by_qr = len(pieces.sizes) * layout.length * (base.columns + 1) <= _FEW_NUMBERS
         program = functools.partial(_absorb_whole, by_qr=by_qr)
-        return blockwise(program, len(pieces.sizes), layout.size, read)
+        return narrowed(blockwise(program, count, layout.size, read), p)
 
     return _in_pieces(fold, runs, layout.length, base)
 

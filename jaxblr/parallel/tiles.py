@@ -91,10 +91,13 @@ class Layout(NamedTuple):
     size: int
 
 
+# Every small table has one of these shapes, whatever its number of rows.
+SMALL_LAYOUTS = Layout(1024, 1), Layout(128, 16)
+
+
 def choose_layout(sizes: np.ndarray, p: int, last: Layout | None = None) -> Layout:
     """The cheapest layout for p columns, leaning to the `last` one used."""
-    # Every small table has one of two shapes, whatever its number of rows.
-    for layout in (Layout(2048, 1), Layout(256, 16)):
+    for layout in SMALL_LAYOUTS:
         fits = len(sizes) <= layout.size and sizes.max(initial=0) <= layout.length
         if fits and last in (None, layout) and p <= 30:
             return layout

@@ -85,8 +85,7 @@ def loo_score(
     >>> round(float(found.score), 2), int(found.num_scored), found.flagged.tolist()
     (-8.54, 4, [False, False, False, False, True])
     """
-    errors, posterior, used, n = leave_out(prior, Data.of(X, y, precision, mask), sigma2, True)
-    score = _score(errors, prior, posterior, sigma2, *used)
+    score, n = leave_out(prior, Data.of(X, y, precision, mask), sigma2, _score)
     by_row = {name: getattr(score, name) for name in ("log_predictive", "pit", "flagged", "y")}
     return score if n is None else score._replace(**trimmed(by_row, n))
 
@@ -190,7 +189,7 @@ def compare_models(scores: Sequence[LooScore]) -> Comparison:
     return table
 
 
-@compiled()
+@compiled(tiny=4096)
 def _compare(*scores: LooScore) -> tuple[Comparison, Bool[Array, "*batch m n"]]:
     batch = jnp.broadcast_shapes(*(s.score.shape for s in scores))
     dtype = max((s.score.dtype for s in scores), key=lambda dtype: dtype.itemsize)

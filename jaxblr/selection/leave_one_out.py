@@ -23,7 +23,7 @@ from jaxblr.core.batching import (
 )
 from jaxblr.core.floats import finite, under_derivative
 from jaxblr.core.inputs import check_rows
-from jaxblr.core.padding import Data, trimmed
+from jaxblr.core.padding import Data, padded, padded_length, trimmed
 from jaxblr.core.programs import compiled, from_python
 from jaxblr.core.rows import Rows
 from jaxblr.exact.belief import NIG, Examined, examine, without_nan
@@ -72,25 +72,45 @@ def loo(
     >>> [round(float(mean), 3) for mean in loo(reference_prior(1), X, y).loc]
     [5.0, 4.667, 4.333, 2.0]
     """
-    data = Data.of(X, y, precision, mask)
-    found, _, _, n = leave_out(prior, data, sigma2, as_errors=False)
+    found, n = leave_out(prior, Data.of(X, y, precision, mask), sigma2)
     if n is None:
         return found
     return StudentT(**trimmed({"loc": found.loc, "scale": found.scale}, n), df=found.df)
 
 
-def leave_out(
-    prior: NIG, data: Data, sigma2: ArrayLike | None, as_errors: bool
-) -> tuple[StudentT, NIG, Data, int | None]:
-    """`loo`, less y if `as_errors`; the posterior; the data as used; their length if now padded."""
-    # Padding would hide that a design is wide.
+def leave_out(prior: NIG, data: Data, sigma2: Any, score: Any = None) -> tuple[Any, int | None]:
+    """`loo`, and the number of rows if they have been padded.
+
+    With `score`, the result is `score(errors, prior, posterior, sigma2, *data)`, where the errors
+    are the predictives less y, which keeps the digits of a large y.
+    """
     n, p = (0, 0, *np.shape(data.X))[-2:]
-    posterior, used = take_in(prior, data, max(2 * p, FEW_ROWS) + 1)
-    at_once = not from_python() or is_split(prior, data)
-    found, marked = _leave_out(prior, posterior, sigma2, *used, as_errors=as_errors, refit=at_once)
-    if not at_once and marked.item():
-        found = _refit_marked(found, prior, posterior, sigma2, *used, as_errors=as_errors)
-    return found, posterior, used, None if found.loc.shape[-1] == n else n
+    # Padding would hide that a design is wide.
+    least = n + 1 if is_symbolic(n, p) else max(2 * p, FEW_ROWS) + 1
+    staged, as_errors = from_python() and not is_split(prior, data), score is not None
+    small = staged and padded(data, least)
+    given = n if small and padded_length(n) != n else None
+    if small:
+        (found, marked), _ = take_in(prior, data, _all_at_once(score), sigma2, least)
+        if not np.asarray(marked):
+            return found, given
+    posterior, used = take_in(prior, data, least=least)
+    parts = prior, posterior, sigma2, *used
+    found, marked = _leave_out(*parts, as_errors=as_errors, refit=not staged)
+    if staged and np.asarray(marked):
+        found = _refit_marked(found, *parts, as_errors=as_errors)
+    return score(found, *parts) if score else found, given
+
+
+@cache
+def _all_at_once(score: Any) -> Callable[..., tuple]:
+    """For small data, whose time goes to starting programs. It leaves marked rows as they are."""
+
+    def then(*parts: Any) -> tuple:
+        found, marked = _leave_out(*parts, as_errors=score is not None, refit=False)
+        return score(found, *parts) if score else found, marked
+
+    return then
 
 
 def _fit(prior: NIG, posterior: NIG, sigma2: Any, data: tuple) -> tuple[_Fit, Examined]:
@@ -111,7 +131,7 @@ def _fit(prior: NIG, posterior: NIG, sigma2: Any, data: tuple) -> tuple[_Fit, Ex
 def _leave_out(
     prior: NIG, posterior: NIG, sigma2: Any, *data: Any, as_errors: bool, refit: bool
 ) -> tuple[StudentT, Bool[Array, ""]]:
-    """The predictives, and whether any is still marked to be fitted again."""
+    """The predictives, and whether any is marked to be fitted again."""
     fit, found = _fit(prior, posterior, sigma2, data)
     df = 2 * found.a - 1 if sigma2 is None else jnp.full_like(found.a, jnp.inf)
     df = jnp.where((found.status == 0) & (with_rank(df, found.status.ndim) > 0), df, jnp.nan)

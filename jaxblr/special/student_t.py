@@ -6,6 +6,7 @@ fixed quadrature rule then gives the tail for every ν, with no loop that depend
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.scipy.special import ndtri
 from jaxtyping import Array
 
@@ -83,8 +84,10 @@ def quantile(q: Array, df: Array) -> Array:
     q, df = aligned(q, _finite(df))
     tail = jnp.where(q < 0.5, q, 1 - q)
     inside = jnp.where(tail == 0, 0.5, tail)
-    goal = _tail(jnp.zeros_like(df), df)[0] + jnp.log(2 * inside)
-    w = newton(_towards, -ndtri(inside) + jnp.zeros_like(df), jnp.ones_like(df), goal, df)
+    start = -ndtri(inside) + jnp.zeros_like(df)
+    w = newton(_towards, start, jnp.ones((), df.dtype), jnp.log(inside), df)
+    # The quadrature is good to rounding, which would leave the median just off zero.
+    w -= jnp.where(q == 0.5, lax.stop_gradient(w), 0)
     u = w**2 / df
     size = jnp.where(tail == 0, jnp.inf + df, w * jnp.exp(u / 2) / _stretch(u))
     return jnp.where(q < 0.5, -size, size)

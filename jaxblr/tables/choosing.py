@@ -9,10 +9,11 @@ import pandas as pd
 from scipy import special
 
 import jaxblr
+from jaxblr.core.padding import zeros_after
 from jaxblr.exact import Status
 from jaxblr.tables import reports
 from jaxblr.tables.blocks import float64
-from jaxblr.tables.conjugate import Conjugate, prior_of
+from jaxblr.tables.conjugate import Conjugate, common_width, prior_of, with_columns
 from jaxblr.tables.design import Rows
 from jaxblr.tables.intervals import describe, multiples
 from jaxblr.tables.problems import MAX_NUMBERS, InputError, announce, check_limit, quoted
@@ -39,10 +40,10 @@ def _batches(rows: Rows) -> Iterator[Padded]:
 @float64()
 def _run(function: Any, fit: "Fit", batch: Padded) -> Any:
     assert isinstance(fit.posterior, Conjugate)
-    prior = prior_of(fit.posterior.prior, batch.sets)
-    return jax.device_get(
-        function(prior, batch.X, batch.y, precision=batch.precision, mask=batch.mask)
-    )
+    width = common_width(fit.posterior.nig) if batch.y.size <= 1024 else len(fit.terms)
+    prior = with_columns(prior_of(fit.posterior.prior, batch.sets), width, proper=True)
+    X = batch.X if width == len(fit.terms) else zeros_after(batch.X, -1, width)
+    return jax.device_get(function(prior, X, batch.y, precision=batch.precision, mask=batch.mask))
 
 
 def _size(fit: "Fit") -> int:

@@ -1,22 +1,26 @@
 """Exact posteriors of many data sets, held on the host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from scipy import special
 
 from jaxblr import exact
+from jaxblr.core.padding import padded_width
 from jaxblr.core.programs import compiled
 from jaxblr.exact import NIG, Params, Statistics
 from jaxblr.linalg import triangle as triangles
 from jaxblr.linalg.solve import solve
+from jaxblr.linalg.widening import narrowed, widened
 from jaxblr.parallel.blocks import block_size, by_rows, take
 from jaxblr.tables.blocks import blockwise, float64
 from jaxblr.tables.intervals import Columns, describe, multiples
 from jaxblr.tables.ragged import tiled
+
+Held = TypeVar("Held", NIG, Statistics)
 
 
 class Marginals(NamedTuple):
@@ -29,7 +33,7 @@ class Marginals(NamedTuple):
     b: np.ndarray
 
 
-@compiled()
+@compiled(tiny=2048)
 def _marginals(nig: NIG) -> Marginals:
     nig = nig.remembering(solve(nig.triangle))
     t, noise = exact.coefficients(nig), exact.noise_variance(nig)
@@ -57,11 +61,29 @@ def prior_of(prior: NIG, sets: np.ndarray) -> NIG:
 def per_set(function: Any, like: Statistics | NIG, read: Any, extra: int = 0) -> Any:
     """`blockwise` over the data sets of `like`, each with `extra` more rows to work on."""
     count, p = like.batch_shape[0], like.triangle.columns
-    return blockwise(function, count, block_size(count, 4 * p * (p + extra)), read)
+    size = 1 if count == 1 else block_size(count, 4 * p * (p + extra))
+    return blockwise(function, count, size, read)
+
+
+def common_width(like: Statistics | NIG) -> int:
+    """The number of columns to work at. Small tables share a few, and with them their programs."""
+    p = like.triangle.columns
+    return padded_width(p) if like.batch_shape[0] <= 16 else p
+
+
+def with_columns(held: Held, columns: int, proper: bool = False) -> Held:
+    """The same with spare columns, as `widened` adds them, or with those taken off again."""
+    wider = columns > held.triangle.columns
+    triangle = (
+        widened(held.triangle, columns, proper) if wider else narrowed(held.triangle, columns)
+    )
+    return replace(held, triangle=triangle)
 
 
 def marginals_of(nig: NIG) -> Marginals:
-    return per_set(_marginals, nig, lambda sets: (take(nig, sets),))
+    wide, p = with_columns(nig, common_width(nig), proper=True), nig.num_coefficients
+    found = per_set(_marginals, wide, lambda sets: (take(wide, sets),))
+    return found._replace(loc=found.loc[:, :p], scale=found.scale[:, :p])
 
 
 @dataclass(frozen=True)
@@ -77,10 +99,11 @@ class Conjugate:
     @classmethod
     def of(cls, prior: NIG, statistics: Statistics) -> "Conjugate":
         def read(sets: np.ndarray) -> tuple:
-            return prior_of(prior, sets), take(statistics, sets)
+            parts = prior_of(prior, sets), take(statistics, sets)
+            return tuple(with_columns(part, common_width(statistics)) for part in parts)
 
         if not triangles.is_empty(prior.triangle):
-            nig = per_set(exact.condition, statistics, read)
+            nig = with_columns(per_set(exact.condition, statistics, read), prior.num_coefficients)
         else:
             sets = np.arange(statistics.batch_shape[0]) % prior.batch_shape[0]
             nig = NIG(statistics.triangle, prior.initial_a[sets], prior.flat[sets])

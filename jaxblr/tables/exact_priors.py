@@ -9,23 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxblr
+from jaxblr.core.padding import padded_width
 from jaxblr.core.programs import compiled
 from jaxblr.exact import NIG, Statistics, Status, nig
 from jaxblr.exact.priors import zellner
 from jaxblr.parallel.blocks import join, take
 from jaxblr.tables.blocks import blockwise, float64
-from jaxblr.tables.conjugate import Conjugate, per_set
+from jaxblr.tables.conjugate import Conjugate, common_width, per_set, with_columns
 from jaxblr.tables.design import Design
 from jaxblr.tables.priors import Named, Prior, is_named
 from jaxblr.tables.problems import InputError
 
 
-@compiled()
+@compiled(tiny=64)
 def _diagonal(mean: Any, variances: Any) -> NIG:
     return nig(mean, variances, 0.0, 0.0, diagonal_V=True).broadcast_to((1,))
 
 
-@compiled("flat_intercept")
+@compiled("flat_intercept", tiny=2048)
 def _zellner(statistics: Statistics, g: Any, flat_intercept: bool) -> NIG:
     """Zellner's prior. A `g` of 0 stands for the number of rows."""
     g = jnp.where(g > 0, g, jnp.maximum(statistics.count, 1))
@@ -69,11 +70,15 @@ def _fixed(prior: Prior, design: Design, statistics: Statistics) -> NIG:
             return jax.device_get(prior.whole.astype(np.float64).broadcast_to((1,)))
     if is_named(prior.whole, "g"):
         shared = (*prior.whole.args, 0.0)[0], design.has_intercept
-        return per_set(_zellner, statistics, lambda sets: (take(statistics, sets), *shared))
+        wide = with_columns(statistics, common_width(statistics))
+        found = per_set(_zellner, wide, lambda sets: (take(wide, sets), *shared))
+        return with_columns(found, len(design.terms))
     return _by_column(prior.columns)
 
 
 @functools.lru_cache(8)
 def _by_column(columns: tuple[Named, ...]) -> NIG:
-    scale, mean = np.array([(*(part.args or (np.inf,)), 0.0)[:2] for part in columns]).T
-    return blockwise(_diagonal, 1, 1, lambda _: (mean[None], scale[None] ** 2))
+    spare = [(1.0, 0.0)] * (padded_width(len(columns)) - len(columns))
+    scale, mean = np.array([(*(part.args or (np.inf,)), 0.0)[:2] for part in columns] + spare).T
+    found = blockwise(_diagonal, 1, 1, lambda _: (mean[None], scale[None] ** 2))
+    return with_columns(found, len(columns))

@@ -1,0 +1,78 @@
+"""How long a new process waits for its first results, after imports and with no cache."""
+
+import json
+import os
+import subprocess
+import sys
+
+SETUP = """
+import json, time
+import jax, jax.numpy as jnp, numpy as np, numpyro.distributions as dist, pandas as pd
+import jaxblr as blr
+blr.update, blr.run_mcmc, blr.loo, blr.fit, jax.block_until_ready(jnp.zeros(1) + 1)
+rng, seconds = np.random.default_rng(0), []
+
+def data(*shape):
+    X = rng.normal(size=shape).astype("f")
+    return X, X.sum(-1) + rng.normal(size=shape[:-1]).astype("f")
+
+def table(n):
+    return pd.DataFrame(rng.normal(size=(n, 4)), columns=list("abcy"))
+
+def intervals(X, y):
+    return blr.coefficients(blr.update(blr.reference_prior(X.shape[-1]), X, y)).interval(0.95)
+
+def normal_equations(X, y):
+    return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(X.T @ X), True), y @ X)
+
+def summary(formula, frame):
+    return blr.fit(formula, frame).summary()
+
+def compare(frame):
+    return blr.compare([blr.fit(f"y ~ {x}", frame, prior="g") for x in ("a", "a + b", "a + b + c")])
+
+def chains(key, X, y):
+    return blr.run_mcmc(key, blr.independent(beta=dist.Laplace(0.0, 1.0)), X, y).mean
+
+def timed(function, *args):
+    start = time.perf_counter()
+    jax.block_until_ready(function(*args))
+    seconds.append(time.perf_counter() - start)
+"""
+# Each job is a new process, whose calls are made in order.
+CALLS = [
+    {
+        "normal equations, jitted and vmapped": "jax.jit(jax.vmap(normal_equations)), *map(jnp.asarray, data(22002, 101, 8))"
+    },
+    {
+        "intervals of one 101 x 8": "intervals, *data(101, 8)",
+        "  then of 117 rows": "intervals, *data(117, 8)",
+    },
+    {"intervals of 22002 of 101 x 8": "intervals, *data(22002, 101, 8)"},
+    {
+        "fit and summary of 100 rows": "summary, 'y ~ a', table(100)",
+        "  then a second formula": "summary, 'y ~ a + b * c', table(100)",
+        "  then 937 rows": "summary, 'y ~ a', table(937)",
+    },
+    {"compare three models, with their fits": "compare, table(100)"},
+    {"run_mcmc on 200 x 8": "chains, jax.random.key(0), *data(200, 8)"},
+    {"run_mcmc under jit": "jax.jit(chains), jax.random.key(0), *data(200, 8)"},
+]
+
+
+def cold(small):
+    """The least of three new processes."""
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    for calls in CALLS[:1] if small else CALLS:
+        steps = [
+            SETUP,
+            *(f"timed({call})" for call in calls.values()),
+            "print(json.dumps(seconds))",
+        ]
+        command = [sys.executable, "-c", "\n".join(steps)]
+        runs = [subprocess.check_output(command, env=environment) for _ in range(1 if small else 3)]
+        for name, *seconds in zip(calls, *map(json.loads, runs), strict=True):
+            print(f"  {name:40} {min(seconds):.2f} s", flush=True)
+
+
+JOBS = [cold]
