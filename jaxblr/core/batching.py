@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Bool, Int
 
 from jaxblr.core.platforms import platform
@@ -196,6 +196,14 @@ def batchwise(function: Callable[..., Tree], rank: Callable[..., int] | None = N
         return jax.tree.map(lambda x, has: x if has else x[0], out, mapped), mapped
 
     return wrapped
+
+
+def one_at_a_time(function: Callable[[], Tree]) -> Tree:
+    """`function()`, which `vmap` turns into a loop, so that no member waits for the slowest."""
+    # What the function closes over may be mapped too, and must be made an argument.
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    found = sequential_vmap(partial(jax.core.eval_jaxpr, traced.jaxpr))(list(traced.consts))
+    return jax.tree.structure(shapes).unflatten(found)
 
 
 def with_rank(leaf: Array, rank: int) -> Array:

@@ -59,6 +59,7 @@ def fold_gram(
     else:
         upper, few = join(row, first_target), p <= platform().eliminated_columns
         factorise = cholesky.by_elimination if few else cholesky.by_library
+        factorise = cholesky.in_blocks if p <= platform().fused_columns else factorise
         found = factorise(gram + lower + upper[:, None] * upper[..., None], base.x_shift)
     factor, target, residual, squares, solution, variance, first = found
     squares, of_y = squares[..., :p], squares[..., p]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from jaxblr.core.batching import even_size
+from jaxblr.core.batching import even_size, select
 from jaxblr.mcmc.diagnostics import Diagnostics, diagnose, error_of_mean
 from jaxblr.mcmc.progress import tick
 
@@ -51,30 +51,53 @@ def stepwise(
 
     `randomness(key, steps)` draws the noise of many steps at once. `thin` may be traced.
     """
+    return piecewise(lambda *given: (*step(*given), None), observe, thin, randomness)
+
+
+def piecewise(
+    part: Callable[[Any, Any], tuple[Any, Any, Array | None]],
+    observe: Callable[[Any], Array],
+    thin: ArrayLike,
+    randomness: Callable[[PRNGKeyArray, int], Any],
+) -> Advance:
+    """`stepwise` for steps that come in parts. Each part also says whether it ended a step.
+
+    The parts run in laps of a fixed length, and only between laps is the end looked for.
+    """
 
     def advance(key: PRNGKeyArray, state: Any, draws: int) -> tuple[Any, Array, Any]:
-        def one(carry: tuple, at: tuple[Array, Any]) -> tuple[tuple, None]:
-            state, kept, sums = carry
-            state, rates = step(at[1], state)
-            kept = lax.dynamic_update_index_in_dim(
-                kept, observe(state), at[0], 0, allow_negative_indices=False
-            )
-            return (state, kept, jax.tree.map(jnp.add, sums, rates)), None
+        every = jnp.asarray(thin, jnp.int32)
+        steps = draws * every
 
-        def lap(number: Array, carry: tuple) -> tuple:
-            slots = (number * draws + jnp.arange(draws, dtype=jnp.int32)) // laps
-            noise = randomness(jax.random.fold_in(key, number), draws)
-            return lax.scan(one, carry, (slots, noise))[0]
+        def one(carry: tuple, noise: Any) -> tuple[tuple, None]:
+            done, old, kept, sums = carry
+            state, rates, ended = part(noise, old)
+            if ended is not None:
+                state, ended = select(done < steps, state, old), ended & (done < steps)
+                rates = select(ended, rates, jax.tree.map(jnp.zeros_like, rates))
+            # A slot is written until its last step. Past the end, the last slot gets what it has.
+            slot = lax.div(done, jnp.maximum(every, 1))
+            kept = lax.dynamic_update_index_in_dim(
+                kept, observe(state), slot, 0, allow_negative_indices=False
+            )
+            done += 1 if ended is None else ended.astype(jnp.int32)
+            return (done, state, kept, jax.tree.map(jnp.add, sums, rates)), None
+
+        def lap(carry: tuple) -> tuple:
+            noise = randomness(jax.random.fold_in(key, carry[0]), draws)
+            return carry[0] + 1, lax.scan(one, carry[1], noise)[0]
 
         def shapes() -> tuple[Array, Any]:
-            return observe(state), step(jax.tree.map(lambda x: x[0], randomness(key, 1)), state)[1]
+            return observe(state), part(jax.tree.map(lambda x: x[0], randomness(key, 1)), state)[1]
 
-        laps = jnp.asarray(thin, jnp.int32)
         seen, sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(shapes))
-        start = state, jnp.broadcast_to(seen, (draws, *seen.shape)), sums
-        state, kept, sums = lax.fori_loop(jnp.int32(0), laps, lap, start)
-        rates = jax.tree.map(lambda x: x / (draws * laps).astype(x.dtype), sums)
-        return state, jnp.moveaxis(kept, 0, -1), rates
+        start = (
+            jnp.int32(0),
+            (jnp.int32(0), state, jnp.broadcast_to(seen, (draws, *seen.shape)), sums),
+        )
+        _, (_, last, kept, sums) = lax.while_loop(lambda carry: carry[1][0] < steps, lap, start)
+        rates = jax.tree.map(lambda x: x / steps.astype(x.dtype), sums)
+        return last, jnp.moveaxis(kept, 0, -1), rates
 
     return advance
 

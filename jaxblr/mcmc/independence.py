@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxblr.core.batching import with_rank
+from jaxblr.core.platforms import platform
 from jaxblr.mcmc.chains import Advance
 from jaxblr.mcmc.fitting import fit_frame
 from jaxblr.mcmc.frame import Frame
@@ -72,7 +73,12 @@ def independence(
             return held, held[1]
 
         first = weights[0], jnp.zeros(chains, jnp.int32)
-        chosen = lax.scan(choose, first, (weights[1:], numbers[1:], slack.T[1:]))[1].T
+        # On an accelerator each turn of a loop costs launches, so one turn takes many steps.
+        proposals, unroll = (
+            (weights[1:], numbers[1:], slack.T[1:]),
+            32 if platform().parallel else 1,
+        )
+        chosen = lax.scan(choose, first, proposals, unroll=unroll)[1].T
         rate = jnp.mean((chosen == numbers[None, 1:]).astype(state.dtype), 1)
         chosen = (
             chosen[:, thin - 1 :: thin] + (steps + 1) * jnp.arange(chains, dtype=jnp.int32)[:, None]

@@ -15,13 +15,15 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxblr.core.batching import aligned, select
 from jaxblr.core.floats import diagonal, einsum
+from jaxblr.core.platforms import platform
 from jaxblr.linalg.kernels.substitution import solve_rows
-from jaxblr.mcmc.chains import Advance, stepwise
+from jaxblr.mcmc.chains import Advance, piecewise, stepwise
 from jaxblr.mcmc.frame import product
 from jaxblr.mcmc.lines import Jump
 from jaxblr.mcmc.metropolis import MetropolisState, decide, metropolis_init, normals_and_slack
 
 _MAX_LEAPS = 64
+_LEAPS_AT_ONCE = 4
 
 
 class Tuning(NamedTuple):
@@ -47,6 +49,18 @@ class Rates(NamedTuple):
     divergence: Float[Array, " chains"]
 
 
+class Trajectory(NamedTuple):
+    """A Hamiltonian move under way. The momentum is half a step ahead of the position."""
+
+    start: Walkers
+    first_momentum: Float[Array, "size chains"]
+    end: Walkers
+    momentum: Float[Array, "size chains"]
+    step: Float[Array, "1 chains"]
+    left: Int[Array, ""]
+    """The leapfrog steps still to take."""
+
+
 class Kernel(NamedTuple):
     """A local move on a log density of columns, after a `jump` if there is one."""
 
@@ -67,39 +81,66 @@ class Kernel(NamedTuple):
     def step(
         self, noise: tuple[Array, Array], old: Walkers, tuning: Tuning
     ) -> tuple[Walkers, Rates]:
+        """One whole move."""
         normals, slack = noise
+        if not self.hamiltonian:
+            new = self.at(old.position + tuning.step * product(tuning.factor, normals[1:]))
+            return self._accept(old, new, slack, jnp.zeros_like(slack))
+        path = self.set_off(normals, old, tuning)
+        path = lax.fori_loop(jnp.int32(0), path.left, lambda _, x: self._leap(x, tuning), path)
+        return self._arrive(path, slack, tuning)
+
+    def part_of_step(
+        self, noise: tuple[Array, Array], path: Trajectory, tuning: Tuning
+    ) -> tuple[Trajectory, Rates]:
+        """A fixed number of leapfrog steps of a Hamiltonian move, which is over once none is left.
+
+        A GPU asks the host after each turn of a loop whose length it does not know beforehand.
+        """
+        normals, slack = noise
+        path = select(path.left == 0, self.set_off(normals, path.start, tuning), path)
+
+        def leap(path: Trajectory, _: None) -> tuple[Trajectory, None]:
+            return select(path.left > 0, self._leap(path, tuning), path), None
+
+        path = lax.scan(leap, path, length=_LEAPS_AT_ONCE)[0]
+        kept, rates = self._arrive(path, slack, tuning)
+        return path._replace(start=select(path.left == 0, kept, path.start)), rates
+
+    def set_off(self, normals: Array, start: Walkers, tuning: Tuning) -> Trajectory:
         if self.jump is not None:
             first, normals = jnp.split(normals, [self.jump.noise_size])
-            old = self.at(self.jump(first, old.position))
-        if self.hamiltonian:
-            new, kinetic = self._leap(normals, old, tuning)
-        else:
-            new = self.at(old.position + tuning.step * product(tuning.factor, normals[1:]))
-            kinetic = jnp.zeros_like(slack)
+            start = self.at(self.jump(first, start.position))
+        # Steps of varied length break resonances, and the short ones get through stiff regions.
+        step = tuning.step * (0.9 + 0.5 * lax.erf(normals[:1] / math.sqrt(2)))
+        leaps = jnp.clip(jnp.ceil(tuning.duration / tuning.step), 1, _MAX_LEAPS).astype(jnp.int32)
+        momentum = _kick(normals[1:], start, step / 2, tuning)
+        return Trajectory(start, normals[1:], start, momentum, step, leaps)
+
+    def _leap(self, path: Trajectory, tuning: Tuning) -> Trajectory:
+        end = self.at(path.end.position + path.step * product(tuning.factor, path.momentum))
+        momentum = _kick(path.momentum, end, path.step, tuning)
+        return path._replace(end=end, momentum=momentum, left=path.left - 1)
+
+    def _arrive(self, path: Trajectory, slack: Array, tuning: Tuning) -> tuple[Walkers, Rates]:
+        last = _kick(path.momentum, path.end, -path.step / 2, tuning)
+        kinetic = jnp.sum(path.first_momentum**2 - last**2, 0) / 2
+        return self._accept(path.start, path.end, slack, kinetic)
+
+    def _accept(
+        self, old: Walkers, new: Walkers, slack: Array, kinetic: Array
+    ) -> tuple[Walkers, Rates]:
         info = decide(old.logdensity, new.logdensity, slack, kinetic)
         error = old.logdensity - new.logdensity - kinetic
         diverged = jnp.isfinite(error) & (error > 1000) & self.hamiltonian
         kept = jax.tree.map(lambda a, b: jnp.where(*aligned(info.is_accepted, a, b)), new, old)
         return kept, Rates(info.acceptance_rate, diverged.astype(slack.dtype))
 
-    def _leap(self, normals: Array, start: Walkers, tuning: Tuning) -> tuple[Walkers, Array]:
-        # Steps of varied length break resonances, and the short ones get through stiff regions.
-        step = tuning.step * (0.9 + 0.5 * lax.erf(normals[:1] / math.sqrt(2)))
 
-        def kick(momentum: Array, walkers: Walkers, time: Array) -> Array:
-            assert walkers.gradient is not None
-            force = jnp.where(jnp.isfinite(walkers.gradient), walkers.gradient, 0)
-            return momentum + time * product(tuning.factor.T, force)
-
-        def leap(_: Array, carry: tuple[Walkers, Array]) -> tuple[Walkers, Array]:
-            walkers = self.at(carry[0].position + step * product(tuning.factor, carry[1]))
-            return walkers, kick(carry[1], walkers, step)
-
-        leaps = jnp.clip(jnp.ceil(tuning.duration / tuning.step), 1, _MAX_LEAPS).astype(jnp.int32)
-        end, momentum = lax.fori_loop(
-            jnp.int32(0), leaps, leap, (start, kick(normals[1:], start, step / 2))
-        )
-        return end, jnp.sum(normals[1:] ** 2 - kick(momentum, end, -step / 2) ** 2, 0) / 2
+def _kick(momentum: Array, walkers: Walkers, time: Array, tuning: Tuning) -> Array:
+    assert walkers.gradient is not None
+    force = jnp.where(jnp.isfinite(walkers.gradient), walkers.gradient, 0)
+    return momentum + time * product(tuning.factor.T, force)
 
 
 class Adapting(NamedTuple):
@@ -118,7 +159,7 @@ def local_moves(kernel: Kernel, warmup: int, thin: ArrayLike) -> Advance:
     """
     goal = 0.85 if kernel.hamiltonian else 0.27
 
-    def observe(state: tuple[Walkers, Array, Array]) -> Array:
+    def observe(state: tuple) -> Array:
         return jnp.stack([x for x in (state[0].position, state[0].gradient) if x is not None])
 
     def advance(key: PRNGKeyArray, state: Adapting, draws: int) -> tuple[Adapting, Array, Rates]:
@@ -130,16 +171,27 @@ def local_moves(kernel: Kernel, warmup: int, thin: ArrayLike) -> Advance:
             normals, slack = normals_and_slack(key, (rows, steps, chains), dtype)
             return normals.swapaxes(0, 1), slack
 
-        def move(noise: Any, state: tuple[Walkers, Array, Array]) -> tuple[tuple, Rates]:
-            walkers, step, count = state
-            walkers, rates = kernel.step(noise, walkers, tuning._replace(step=step))
+        def adapted(step: Array, count: Array, rates: Rates) -> tuple[Array, Array]:
             tuned = step * jnp.exp(2 * (count + 3) ** -0.75 * (rates.acceptance.mean() - goal))
-            return (walkers, jnp.where(number < windows, tuned, step), count + 1), rates
+            return jnp.where(number < windows, tuned, step), count + 1
+
+        def move(noise: Any, state: tuple[Walkers, Array, Array]) -> tuple[tuple, Rates]:
+            walkers, rates = kernel.step(noise, state[0], tuning._replace(step=state[1]))
+            return (walkers, *adapted(*state[1:], rates)), rates
+
+        def part(noise: Any, state: tuple) -> tuple[tuple, Rates, Array]:
+            path, rates = kernel.part_of_step(noise, state[3], tuning._replace(step=state[1]))
+            rest = select(path.left == 0, adapted(*state[1:3], rates), state[1:3])
+            return (path.start, *rest, path), rates, path.left == 0
 
         start = walkers, tuning.step, jnp.zeros((), dtype)
-        (walkers, step, _), seen, rates = stepwise(move, observe, thin, randomness)(
-            key, start, draws
-        )
+        if kernel.hamiltonian and platform().parallel:
+            zeros = jnp.zeros_like(walkers.position)
+            idle = Trajectory(walkers, zeros, walkers, zeros, zeros[:1], jnp.int32(0))
+            found = piecewise(part, observe, thin, randomness)(key, (*start, idle), draws)
+        else:
+            found = stepwise(move, observe, thin, randomness)(key, start, draws)
+        (walkers, step, *_), seen, rates = found
         tuning = tuning._replace(step=step)
 
         def refit() -> Tuning:

@@ -18,6 +18,7 @@ from jaxblr.core.batching import (
     chunk_elements,
     even_size,
     map_windows,
+    one_at_a_time,
     redo_where,
 )
 from jaxblr.core.inputs import check_rows
@@ -120,7 +121,11 @@ def run_mcmc(
 
     carry = draws, extra, np.int32(0)
     if traced:
-        return lax.while_loop(lambda carry: carry[1].any(), again, carry)[0]
+
+        def remaining() -> Draws:
+            return lax.while_loop(lambda carry: carry[1].any(), again, carry)[0]
+
+        return remaining() if _in_unison(sampler) else one_at_a_time(remaining)
     # From Python, the later passes are compiled and run only if some data set needs them.
     label = sampler.pace.label
     while needed := int(np.count_nonzero(carry[1])):
@@ -210,9 +215,14 @@ def _first_pass(
     return sampler.holding(None), _rebatch(draws, (total,), batch), extra
 
 
+def _in_unison(sampler: Sampler) -> bool:
+    """Whether later passes gain by running many data sets at once."""
+    return platform().parallel or sampler.pace.in_unison
+
+
 def _group(sampler: Sampler, draws: Draws, settings: Settings) -> int:
     """How many data sets a later pass runs at once. Each waits for the slowest of its group."""
-    if not platform().parallel and not sampler.pace.in_unison:
+    if not _in_unison(sampler):
         return 1
     kept = settings.num_draws if settings.keep_draws else min(settings.num_draws, 1000)
     numbers = settings.num_chains * (16 * sampler.cost + kept * draws.mean.shape[-1] // 2)

@@ -3,12 +3,17 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxblr.core.batching import even_size
 from jaxblr.core.floats import diagonal, total, vector_of
-from jaxblr.linalg.kernels.products import Entries
+from jaxblr.linalg.kernels.products import Entries, upper_pairs
 from jaxblr.linalg.kernels.substitution import solve_rows, variances
+
+# The most columns that `in_blocks` eliminates at once.
+_BLOCK = 8
 
 
 class Factored(NamedTuple):
@@ -38,39 +43,77 @@ def by_library(gram: Float[Array, "c q q"], x_shift: Float[Array, "c p"]) -> Fac
     return Factored(factor, target[:, 0], residual, diagonal(gram), solved[:, p], *spread)
 
 
-def unrolled(gram: Entries, x_shift: Float[Array, "c p"]) -> Factored:
-    """Every step written out, so that a GPU thread factors one matrix in its registers."""
-    p = x_shift.shape[-1]
+def _unrolled(gram: Entries, pivots: int, columns: int) -> tuple[Entries, Entries]:
+    """The first rows of a Cholesky factor, and the inverse of their square part."""
     upper: Entries = {}
     inverse: Entries = {}
-
-    def reduced(i: int, j: int) -> Array:
-        return gram[i, j] - sum(upper[k, i] * upper[k, j] for k in range(i))
-
-    for i in range(p):
-        inverse[i, i] = lax.rsqrt(reduced(i, i))
-        upper |= {(i, j): reduced(i, j) * inverse[i, i] for j in range(i, p + 1)}
-    # With a last pivot of -1, the last column of the inverse is the solution.
-    inverse[p, p] = -jnp.ones_like(gram[p, p])
-    for j in range(p + 1):
+    for i in range(pivots):
+        row = [
+            gram[i, j] - sum(upper[k, i] * upper[k, j] for k in range(i)) for j in range(i, columns)
+        ]
+        inverse[i, i] = lax.rsqrt(row[0])
+        upper |= {(i, j): x * inverse[i, i] for j, x in enumerate(row, i)}
+    for j in range(pivots):
         for i in reversed(range(j)):
             later = sum(upper[i, k] * inverse[k, j] for k in range(i + 1, j + 1))
             inverse[i, j] = -later * inverse[i, i]
+    return upper, inverse
+
+
+def _matrix(entries: Entries, size: int) -> Float[Array, "c size size"]:
+    zero = jnp.zeros_like(entries[0, 0])
+    rows = (vector_of(entries.get((i, j), zero) for j in range(size)) for i in range(size))
+    return jnp.concatenate([row[:, None] for row in rows], 1)
+
+
+def unrolled(gram: Entries, x_shift: Float[Array, "c p"]) -> Factored:
+    """Every step written out, so that a GPU thread factors one matrix in its registers."""
+    p = x_shift.shape[-1]
+    upper, inverse = _unrolled(gram, p, p + 1)
+    solution: list[Array] = []
+    for i in reversed(range(p)):
+        later = sum(upper[i, j] * x for j, x in enumerate(solution, i + 1))
+        solution.insert(0, (upper[i, p] - later) * inverse[i, i])
     first = (
         inverse[0, j] - sum(x_shift[..., i] * inverse[i, j] for i in range(1, j + 1))
         for j in range(p)
     )
-    zero = jnp.zeros_like(gram[p, p])
-    factor = [vector_of(upper.get((i, j), zero) for j in range(p)) for i in range(p)]
     return Factored(
-        jnp.concatenate([row[:, None] for row in factor], 1),
+        _matrix(upper, p),
         vector_of(upper[i, p] for i in range(p)),
-        reduced(p, p),
+        gram[p, p] - sum(upper[i, p] ** 2 for i in range(p)),
         vector_of(gram[i, i] for i in range(p + 1)),
-        vector_of(inverse[i, p] for i in range(p)),
-        vector_of(sum(inverse[i, j] ** 2 for j in range(i, p)) for i in range(p)),  # type: ignore[misc]
+        vector_of(solution),
+        vector_of(jnp.asarray(sum(inverse[i, j] ** 2 for j in range(i, p))) for i in range(p)),
         jnp.asarray(sum(part**2 for part in first)),
     )
+
+
+def in_blocks(gram: Float[Array, "c q q"], x_shift: Float[Array, "c p"]) -> Factored:
+    """Eliminate several columns in each pass over the matrices, for a GPU.
+
+    The columns that are done make room for the inverse, as in `_eliminate`.
+    """
+    p, rest, panels, corners = x_shift.shape[-1], gram, [], []
+    size = even_size(p, _BLOCK)
+    for start in range(0, p, size):
+        k = min(size, p - start)
+        own = (start <= np.arange(p + 1)) & (np.arange(p + 1) < start + k)
+        entries = {(i, j): rest[:, i, start + j] for i, j in upper_pairs(k)}
+        corner, inverse = lax.optimization_barrier(
+            tuple(_matrix(part, k) for part in _unrolled(entries, k, k))
+        )
+        rows = jnp.where(own[None, None], np.eye(k, p + 1, start, gram.dtype)[None], rest[:, :k])
+        panel = lax.optimization_barrier(total(inverse[..., None] * rows[:, :, None], 1))
+        taken = total(panel[:, :, start + k :, None] * panel[:, :, None], 1)
+        rest = lax.optimization_barrier(jnp.where(own[None, None], 0, rest[:, k:]) - taken)
+        panels.append(panel)
+        corners.append(jnp.pad(corner, ((0, 0), (0, 0), (start, p - start - k))))
+    whole, block = jnp.concatenate(panels, 1), np.arange(p) // size
+    later = (block[None] > block[:, None])[None]
+    factor = jnp.where(later, whole[..., :p], jnp.concatenate(corners, 1))
+    spread = variances(jnp.where(later, 0, whole[..., :p]), x_shift[:, None])
+    return Factored(factor, whole[..., p], rest[:, 0, p], diagonal(gram), -rest[:, 0, :p], *spread)
 
 
 def by_elimination(gram: Float[Array, "c q q"], x_shift: Float[Array, "c p"]) -> Factored:
