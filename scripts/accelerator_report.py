@@ -14,9 +14,9 @@ from pathlib import Path
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
-from benchmarks import exact, harness, mcmc, scale
+from benchmarks import accelerator, exact, harness, mcmc
 
-JOBS = [scale.floor, exact.many, exact.shared, exact.draws, mcmc.batch]
+JOBS = [*accelerator.JOBS, exact.draws, mcmc.batch]
 
 
 def main(small):

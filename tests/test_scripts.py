@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
     ("command", "expected"),
     [
         (["benchmark.py", "exact.many", "exact.draws"], "x normal equations"),
-        (["accelerator_report.py"], "| floor | 20 of 100 x 8 |"),
+        (["accelerator_report.py"], "| batches | 64 of 21 x 2 |"),
     ],
 )
 def test_scripts_run_and_their_peers_agree(command, expected):

@@ -5,7 +5,7 @@ import resource
 import jax
 import jax.numpy as jnp
 import numpy as np
-from benchmarks.exact import by_normal_equations, by_qr, fit, simulate
+from benchmarks.exact import fit, simulate
 from benchmarks.harness import disagreement, once, race, report
 
 import jaxblr as blr
@@ -91,21 +91,4 @@ def _groups(count, n, p):
         )
 
 
-def floor(small):
-    """`update` on data sets of 100 x 8, beside the time that it takes to read them once."""
-    count = 20 if small else 100_000 if jax.default_backend() == "cpu" else 1_000_000
-    functions = {
-        "jaxblr": jax.jit(fit),
-        "QR": jax.jit(jax.vmap(by_qr, (None, 0, 0))),
-        "normal equations": jax.jit(jax.vmap(by_normal_equations, (None, 0, 0))),
-        "one read": jax.jit(lambda _, X, y: X.sum() + y.sum()),
-    }
-    X, y = map(jnp.asarray, simulate(100, 8, "standardised", (count,)))
-    timings = race(functions, blr.reference_prior(8), X, y)
-    read = timings.pop("one read").seconds
-    share, rate = read / timings["jaxblr"].seconds, (X.nbytes + y.nbytes) / read / 1e9
-    note = f"one read takes {share:.0%} of that, at {rate:.0f} GB/s"
-    report(f"{count} of 100 x 8", timings, note=note)
-
-
-JOBS = [rows, datasets, groups, floor]
+JOBS = [rows, datasets, groups]
