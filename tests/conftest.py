@@ -1,10 +1,14 @@
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from hypothesis import settings
+
+from jaxblr.core.platforms import running_on
 
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -37,6 +41,27 @@ def unoptimised(monkeypatch):
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def as_on_a_gpu():
+    """Run the programs that are made for a GPU, on whatever device there is."""
+    with running_on("gpu"):
+        yield
+
+
+def _make_four_devices():
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(scope="module")
+def on_four_devices():
+    """Run `function(*args)` in a process that has four virtual devices, in 64-bit mode."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _make_four_devices) as pool:
+        yield lambda function, *args: pool.submit(function, *args).result()
 
 
 @pytest.fixture

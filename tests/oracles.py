@@ -48,12 +48,21 @@ def least_squares(X, y):
     return Exact(root @ R[:-1, -1], root @ root.T, (len(y) - len(norms)) / 2, R[-1, -1] ** 2 / 2)
 
 
+def allowed_error(exact, X, y, eps):
+    """0.1 standard deviations, or four digits of the centred fit's largest term, for each mean."""
+    X, y = np.asarray(X, float), np.asarray(y, float)
+    ones = (X == 1).all(0)
+    norms = np.linalg.norm(X - ones.any() * ~ones * X.mean(0), axis=0)
+    digits = 1e-4 * np.max(norms * np.abs(exact.mean) * ~ones) / np.maximum(norms, 1e-300)
+    # An intercept is the mean of y less the other terms, and has their rounding.
+    own = 16 * eps * (np.abs(y.mean()) + np.abs(X.mean(0) * exact.mean)[~ones].sum())
+    return np.maximum(0.1 * np.sqrt(exact.b / exact.a * np.diag(exact.V)), digits + own * ones)
+
+
 def share_of_promise(mean, b, exact, X, y):
     """The errors of a mean and of b, each over what the accuracy promise allows."""
     eps = np.finfo(np.asarray(mean).dtype).eps
-    norms = np.linalg.norm(np.asarray(X, float), axis=0)
-    spread = np.sqrt(exact.b / exact.a * np.diag(exact.V))
-    allowed = np.maximum(0.1 * spread, 1e-4 * np.max(norms * np.abs(exact.mean)) / norms)
+    allowed = np.maximum(allowed_error(exact, X, y, eps), 1e-300)
     rounding = 16 * eps * np.linalg.norm(np.asarray(y, float))
     of_b = min(
         abs(float(b) - exact.b) / max(0.01 * exact.b, 1e-300),

@@ -6,13 +6,19 @@ import sys
 from pathlib import Path
 
 import jaxblr
+from jaxblr.linalg.triangle import Triangle
 
-LAYERS = ["numerics", "exact", "mcmc", "selection", "parallel", "interop", "tables", "cli"]
+LAYERS = "core special linalg exact mcmc selection parallel interop tables cli".split()
 PACKAGE = Path(jaxblr.__file__).parent
+FILES = {path: path.relative_to(PACKAGE).parts[0] for path in PACKAGE.glob("*/**/*.py")}
+
+
+def nodes(path):
+    return ast.walk(ast.parse(path.read_text(encoding="utf-8")))
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in nodes(path):
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
@@ -21,12 +27,26 @@ def imports(path):
 
 
 def test_a_layer_imports_only_from_those_before_it():
-    for path in PACKAGE.glob("*/*.py"):
-        allowed = LAYERS[: LAYERS.index(path.parent.name) + 1]
+    assert len(FILES) == len(list(PACKAGE.rglob("*.py"))) - len(list(PACKAGE.glob("*.py")))
+    for path, layer in FILES.items():
+        allowed = LAYERS[: LAYERS.index(layer) + 1]
         for name in imports(path):
             assert not name.startswith("jax._src"), f"{path} imports {name}"
             if name.startswith("jaxblr.") and name != "jaxblr.__version__":
                 assert name.split(".")[1] in allowed, f"{path} imports {name}"
+
+
+def test_only_linalg_reads_or_sets_the_fields_of_a_triangle():
+    for path in (path for path, layer in FILES.items() if layer != "linalg"):
+        names = {node.attr for node in nodes(path) if isinstance(node, ast.Attribute)}
+        names |= {node.arg for node in nodes(path) if isinstance(node, ast.keyword)}
+        assert not names & set(Triangle._fields), path
+
+
+def test_kernels_know_nothing_of_triangles():
+    for path in PACKAGE.glob("linalg/kernels/*.py"):
+        for name in (name for name in imports(path) if name.startswith("jaxblr")):
+            assert name.startswith(("jaxblr.core", "jaxblr.linalg.kernels")), path
 
 
 def test_the_core_loads_no_heavy_package_and_sets_no_flag():

@@ -134,9 +134,8 @@ def test_a_positive_prior_given_as_a_function_truncates_the_posterior(rng, unopt
         assert_moments(columns(pick(draws, k)), *truth)
 
 
-def test_a_heavy_tailed_prior_in_conflict_is_right_or_flagged(rng, monkeypatch):
+def test_a_heavy_tailed_prior_in_conflict_is_right_or_flagged(rng, as_on_a_gpu):
     # An accelerator makes the local moves of many data sets at once, and drops those not needed.
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     X, y = np.ones((N, 1), np.float32), rng.normal(size=N).astype(np.float32)
     locs, scales = (x.reshape(-1, 1) for x in np.meshgrid(np.linspace(0, 1.6, 9), [0.003, 0.05]))
     df = np.where(np.arange(18) < 5, 1.0, 3.0)[:, None]

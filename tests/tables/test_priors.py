@@ -66,7 +66,8 @@ def test_pooling_fits_tiny_groups_and_beats_separate_fits(rng):
 
 def test_the_variance_prior_moderates_as_limma_does(frame, smf):
     fit = blr.fit(FORMULA, frame, by="site", prior="variance")
-    a, b = fit.posterior.prior.initial_a[0] + 1.5, fit.posterior.prior.triangle.sums.residual[0] / 2
+    stored = fit.posterior.prior.to_arrays()
+    a, b = stored["initial_a"][0] + 1.5, stored["residual"][0] / 2
     for site, rows in frame.groupby("site"):
         ols, found = smf.ols(FORMULA, rows).fit(), fit.summary().query(f"site == '{site}'")
         df = 2 * a + ols.df_resid

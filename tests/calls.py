@@ -1,0 +1,92 @@
+"""Call any public array function, with arguments chosen by the names of its parameters.
+
+A new function is covered as it stands, or fails here until its new parameter is given a value.
+"""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxblr as blr
+from jaxblr import exact, mcmc, selection
+
+FUNCTIONS = [
+    name
+    for layer in (exact, mcmc, selection)
+    for name in layer.__all__
+    if not inspect.isclass(getattr(layer, name))
+]
+# These search or sample until a test is met, so they have no reverse-mode derivative.
+ITERATIVE = {"run_mcmc", "posterior_mode", "adapt_random_walk", "independence_proposal", "diagnose"}
+
+
+def random_inputs(rng, n, p, batch=()):
+    """The arrays from which every argument is made."""
+
+    def positive(*shape):
+        return rng.uniform(1, 2, (*batch, *shape))
+
+    X = rng.normal(size=(*batch, n, p))
+    X[..., 0] = 1
+    return {
+        "X": X,
+        "y": rng.normal(size=(*batch, n)),
+        "precision": positive(n),
+        "mask": positive(n) < 1.9,
+        "mean": positive(p) - 1.5,
+        "beta": positive(p) - 1.5,
+        "V": positive(p),
+        "factor": positive() / 2,
+        "df": 2 + positive(),
+        **{name: positive() for name in ("a", "b", "g", "sigma2")},
+    }
+
+
+def argument(name, inputs):
+    def of(*names):
+        return [argument(name, inputs) for name in names]
+
+    def density(position):
+        return -jnp.sum((position - inputs["mean"]) ** 2)
+
+    makers = {
+        **dict.fromkeys(["nig", "posterior"], lambda: blr.update(*of("prior", "X", "y"))),
+        **dict.fromkeys(["s", "t"], lambda: blr.compress(*of("X", "y"))),
+        **dict.fromkeys(["logdensity_fn", "log_density"], lambda: density),
+        **dict.fromkeys(["p", "num_draws"], lambda: inputs["X"].shape[-1]),
+        "prior": lambda: blr.nig(*of("mean", "V", "a", "b")),
+        "position": lambda: inputs["beta"],
+        "proposal": lambda: inputs["V"],
+        "key": lambda: jax.random.key(0),
+        "C": lambda: inputs["X"][..., :2, :],
+        "draws": lambda: inputs["X"].mT,
+        "params": lambda: blr.Params(*of("beta", "sigma2")),
+        "state": lambda: blr.metropolis_init(inputs["beta"], density),
+        "density": lambda: blr.logdensity(*of("prior", "X", "y")),
+        "scores": lambda: [blr.loo_score(*of("prior", "X"), k * inputs["y"]) for k in (1, 2)],
+    }
+    return makers[name]() if name in makers else inputs[name]
+
+
+def call(name, inputs, optional=()):
+    """The public function `name`, given its required parameters and those that are `optional`."""
+    function = getattr(blr, name)
+    parameters = inspect.signature(function).parameters.values()
+    wanted = [p.name for p in parameters if p.default is p.empty or p.name in ("y", *optional)]
+    return function(**{name: argument(name, inputs) for name in wanted})
+
+
+def arrays_of(result):
+    """What a user would read from a result. How a belief stores it may differ between methods."""
+
+    def read(part):
+        if isinstance(part, blr.NIG):
+            return part.mean, part.a, part.b
+        if isinstance(part, blr.Statistics):
+            return part.count, part.sum_of_squares(np.ones(part.triangle.columns, np.float32))
+        return part
+
+    parts = jax.tree.map(read, result, is_leaf=lambda x: isinstance(x, blr.NIG | blr.Statistics))
+    return [leaf for leaf in jax.tree.leaves(parts) if isinstance(leaf, jax.Array)]
