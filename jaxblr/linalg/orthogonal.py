@@ -62,9 +62,19 @@ def fold_qr(base: Triangle, source: Source, room: int) -> Triangle:
 def fold_block(base: Triangle, rows: Rows) -> Triangle:
     """One factorisation of the rows under `base`, for each response. Batch axes broadcast."""
     base, p = centred_with(base, rows), base.columns
-    top = join(base.sums.factor, base.sums.target)
-    R = triangularise(stack_rows(top, rows.columns(base.x_shift, base.y_shift).mT))
+    earlier = join(base.sums.factor, base.sums.target)
+    R = triangularise(_heavy_first(rows, rows.columns(base.x_shift, base.y_shift).mT, earlier))
     return _finish(base, rows, R[..., :p, :p], R[..., :p, p], R[..., p, p] ** 2)
+
+
+def _heavy_first(rows: Rows, new: Array, earlier: Array) -> Array:
+    """Stack the `new` rows on the `earlier` ones of a triangle.
+
+    Reflections blur a light row that stands above heavy ones, so a weak prior goes last. Weights can
+    make any row heavy. Rows of zeros on top then make the order immaterial (Björck and Paige, 1992).
+    """
+    stacked = stack_rows(new, earlier)
+    return stacked if rows.weight is None else stack_rows(jnp.zeros_like(earlier), stacked)
 
 
 def _finish(base: Triangle, rows: Rows, factor: Array, target: Array, residual: Array) -> Triangle:
@@ -81,10 +91,12 @@ def _many(base: Triangle, read: Callable[..., Rows], responses: int, room: int) 
     of_design = centre_of_rows(design_rows)
     centred = centred_with(base, design_rows, of_design)
     x_shift = centred.x_shift
-    Q, factor = thin_qr(stack_rows(centred.sums.factor, design_rows.shifted_X(x_shift))[:, 0])
+    X, n = design_rows.shifted_X(x_shift), design_rows.X.shape[-2]
+    Q, factor = thin_qr(_heavy_first(design_rows, X, centred.sums.factor)[:, 0])
+    Q, Q_base = Q[:, -n - p : -p], Q[:, -p:]
     fused = p <= platform().unrolled_columns
     # A few rows that are present locate each response well enough, and save a pass over y.
-    lead = jnp.broadcast_to(design_rows.weigh(design_rows.X[..., 0]), (len(Q), 1, Q.shape[1] - p))
+    lead = jnp.broadcast_to(design_rows.weigh(design_rows.X[..., 0]), (len(Q), 1, n))
     _, best = lax.top_k(jnp.abs(lead), min(pilot_size(design_rows), lead.shape[-1]))
 
     def pilot(rows: Rows) -> Array:
@@ -103,18 +115,18 @@ def _many(base: Triangle, read: Callable[..., Rows], responses: int, room: int) 
         top = reshift(start, x_shift, y_shift).sums.target
         y = rows.shifted_y(y_shift)
         if fused:
-            sums = _fused_projection(rows, y_shift, Q[:, p:])
-            of_top = (by_column(lambda _, t, q: t * q, top, Q[:, None, :p, j]) for j in range(p))
+            sums = _fused_projection(rows, y_shift, Q)
+            of_top = (by_column(lambda _, t, q: t * q, top, Q_base[:, None, :, j]) for j in range(p))
             along = [sums[..., j] + total(products) for j, products in enumerate(of_top)]
             target, squares = vector_of(along), sums[..., p]
         else:
-            target = einsum("ckn,cnp->ckp", y, Q[:, p:]) + einsum("ckn,cnp->ckp", top, Q[:, :p])
+            target = einsum("ckn,cnp->ckp", y, Q) + einsum("ckn,cnp->ckp", top, Q_base)
             squares = total(y**2)
         of_top, fitted = map(total, by_column(lambda _, a, b: (a**2, b**2), top, target))
         squares += of_top
         residual = squares - fitted
         # That difference keeps its digits unless the fit is close.
-        close = residual < (5e-4 + 2e-6 * Q.shape[1]) * squares
+        close = residual < (5e-4 + 2e-6 * (n + p)) * squares
 
         def explicit(some: Window) -> Array:
             def of(x: Array) -> Array:
@@ -123,8 +135,8 @@ def _many(base: Triangle, read: Callable[..., Rows], responses: int, room: int) 
             # Worked out afresh, so that the ordinary path stores nothing for this one.
             shift, own, old = jax.tree.map(of, (y_shift, rows, start))
             blocks = (
-                (reshift(old, x_shift, shift).sums.target, Q[:, :p]),
-                (own.shifted_y(shift) if fused else of(y), Q[:, p:]),
+                (reshift(old, x_shift, shift).sums.target, Q_base),
+                (own.shifted_y(shift) if fused else of(y), Q),
             )
             along = sum(einsum("ckn,cnp->ckp", *pair) for pair in blocks) if fused else of(target)
             misfits = (y - einsum("ckp,cnp->ckn", along, basis) for y, basis in blocks)
@@ -136,7 +148,7 @@ def _many(base: Triangle, read: Callable[..., Rows], responses: int, room: int) 
         return target, lax.cond(close.any(), again, lambda: residual), y_shift
 
     # Fused, the projection stores no copy of y, and needs no chunks.
-    limit = room // (len(Q) * Q.shape[1])
+    limit = room // (len(Q) * (n + p))
     target, residual, y_shift = map_windows(project, responses, responses if fused else limit, 1)
     shifted = centred._replace(y_shift=y_shift)
     return _finish(shifted, design_rows, factor[:, None], target, residual)

@@ -21,7 +21,7 @@ def is_precise(
     # its own standard deviation. The factor 2 covers the worst of the measured errors.
     noise = 2 * info.eps * terms
     mean_ok = (noise**2 <= 0.01 * variance) | (noise <= tolerance)
-    mean_ok &= condition * info.eps < 1 / 200
+    mean_ok &= condition * info.eps < 1 / 40
     if not with_scale:
         return mean_ok
     scale_ok = 2 * noise * jnp.sqrt(jnp.abs(variance)) + noise**2 <= 0.01 * residual
