@@ -8,7 +8,18 @@ from pathlib import Path
 import jaxblr
 from jaxblr.linalg.triangle import Triangle
 
-LAYERS = "core special linalg exact mcmc selection parallel interop tables cli".split()
+LAYERS = [
+    "core",
+    "special",
+    "linalg",
+    "exact",
+    "mcmc",
+    "selection",
+    "parallel",
+    "interop",
+    "tables",
+    "cli",
+]
 PACKAGE = Path(jaxblr.__file__).parent
 FILES = {path: path.relative_to(PACKAGE).parts[0] for path in PACKAGE.glob("*/**/*.py")}
 

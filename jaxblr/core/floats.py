@@ -1,10 +1,11 @@
 """Floating-point building blocks: pinned products, and sums and shifts that keep their digits."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -84,6 +85,19 @@ def add_compensated(high: Tree, low: Tree, increment: Tree) -> tuple[Tree, Tree]
     increment = jax.tree.map(jnp.add, increment, low)
     total = jax.tree.map(jnp.add, high, increment)
     return total, jax.tree.map(left_out, total, high, increment)
+
+
+def add_two_floats(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
+    """Add numbers that are each the unevaluated sum of a high and a low part."""
+    high, low = add_compensated(a[0], jnp.zeros_like(a[1]), b[0])
+    return high, low + (a[1] + b[1])
+
+
+def exact_sum_of_products(a: Array, b: Array) -> tuple[Array, Array]:
+    """Σ a * b over the last axis but one, as a high and a low part, with half again the digits."""
+    a_high, b_high = leading_half(a), leading_half(b)
+    terms = a_high * b_high, a_high * (b - b_high) + (a - a_high) * b
+    return lax.reduce(terms, (np.zeros((), a.dtype),) * 2, add_two_floats, (terms[0].ndim - 2,))
 
 
 def leading_half(x: Array) -> Array:

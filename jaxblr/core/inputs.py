@@ -15,7 +15,7 @@ def _high(value: Any) -> Any:
 
 
 def two_floats(value: Any, dtype: jnp.dtype) -> tuple[Array, Array | None]:
-    """An array in a floating type, and what that leaves out of it: None if that is known to be 0."""
+    """An array in a floating type, and what that leaves out of it: None if that is surely 0."""
     given = jnp.asarray(_high(value))
     high = given.astype(dtype)
     if isinstance(value, TwoFloat):

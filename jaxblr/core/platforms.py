@@ -26,7 +26,7 @@ class Platform(NamedTuple):
     fused_columns: int
     """Up to this many columns, one kernel centres the rows and sums their products."""
     unrolled_columns: int
-    """Up to this many columns, small algebra is written out entry by entry, for a thread's registers."""
+    """Up to this many columns, algebra is written out entry by entry, for a thread's registers."""
     eliminated_columns: int
     """Up to this many, one elimination runs on all data sets at once. Beyond, a library's does."""
     has_float64: bool

@@ -136,7 +136,7 @@ def _keep_within_bounds(jitted: Any, size: int) -> None:
 
 
 def exportable(cls: type) -> Any:
-    """Let `jax.export` serialise functions that take or return this tuple or dataclass of arrays."""
+    """Let `jax.export` serialise functions that take or give this tuple or dataclass of arrays."""
     name = f"jaxblr.{cls.__name__}"
     if issubclass(cls, tuple):
         return jax.export.register_namedtuple_serialization(cls, serialized_name=name)

@@ -48,10 +48,10 @@ def _whole(prior: NIG | None, *data: Any, final: bool) -> Any:
 
 @compiled("final", "then", tiny=2048)
 def _begin(prior: NIG | None, *data: Any, final: bool, then: Any = None, extra: Any = None) -> Any:
-    """The result so far and the rest of its `Staged`; or, if it is sure to be done, `then` of it."""
+    """The result so far and the rest of its `Staged`; or `then` of it, and what is `pending`."""
     triangle, solution, *rest = begin(*_checked(prior, data), final)
-    if then is not None and rest[-1] is None:
-        return then(prior, _result(prior, triangle, solution), extra, *data), None
+    if then is not None:
+        return then(prior, _result(prior, triangle, solution), extra, *data), rest[-1]
     return _result(prior, triangle, None), (solution, *rest)
 
 
@@ -83,13 +83,18 @@ def _triangle(found: NIG | Triangle) -> Triangle:
     return found.triangle if isinstance(found, NIG) else found
 
 
+def _remedies(pending: Array | None) -> Remedy:
+    return Remedy(0 if pending is None else int(np.asarray(pending)))
+
+
 def _in_stages(prior: NIG | None, data: Data, then: Any = None, extra: Any = None) -> Any:
     final = _is_final(prior, data)
-    found, staged = _begin(prior, *data, final=final, then=then, extra=extra)
-    if staged is None:
-        return found
-    solution, needs, pending = staged
-    for remedy in Remedy(0 if pending is None else int(np.asarray(pending))):
+    if then is not None:
+        found, pending = _begin(prior, *data, final=final, then=then, extra=extra)
+        if not _remedies(pending):
+            return found
+    found, (solution, needs, pending) = _begin(prior, *data, final=final)
+    for remedy in _remedies(pending):
         parts = _triangle(found), solution, needs, prior
         found, (solution, needs, _) = _resume(*parts, *data, remedy=remedy, final=final)
     found = found if prior is None else found.remembering(solution)

@@ -32,7 +32,7 @@ def verdict(
         is_singular(solution.dependence),
     )
     unknown = sigma2 is None
-    precise = is_precise(triangle, solution, residual / (2 * a) if unknown else given, unknown)
+    precise = is_precise(triangle, solution, 2 * a, None if unknown else given)
     return first_failure(
         (jnp.isnan(a) | ~(given > 0) | jnp.isinf(given), Status.BAD_PRIOR),
         (~jnp.isfinite(log_weight), Status.BAD_PRECISION),

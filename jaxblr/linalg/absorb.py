@@ -126,8 +126,6 @@ def begin(base: Triangle, rows: Rows, final: bool) -> Staged:
         return Staged(*absorb_and_solve(base, rows, final), None, None)
     batch = Batch(base_, rows_, final)
     *found, needs = batch.restore(batch.attempt())
-    if not batch.remedies():
-        return Staged(*_as_returned(*found, base, rows), None, None)
     pending = lax.reduce_or(needs, tuple(range(needs.ndim)))
     return Staged(*_as_returned(*found, base, rows), needs, pending)
 

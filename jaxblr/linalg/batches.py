@@ -1,8 +1,8 @@
 """Stack a batch of rows under triangles: a first attempt at all, then remedies for a few.
 
 The first attempt is the quickest method that usually works. It notes what each design still needs,
-so that the ordinary path looks for hard data sets once, and so that from Python a remedy is compiled
-only when some data set calls for it.
+so that the ordinary path looks for hard data sets once, and so that from Python a remedy is
+compiled only when some data set calls for it.
 """
 
 import math
@@ -34,6 +34,7 @@ from jaxblr.linalg.centring import guess_centre, pilot_size
 from jaxblr.linalg.gram import fold_gram, refine
 from jaxblr.linalg.merging import merge_triangles
 from jaxblr.linalg.orthogonal import fold_qr, qr_block
+from jaxblr.linalg.polishing import needs_polish, polish
 from jaxblr.linalg.solve import Solution, solve_whole
 from jaxblr.linalg.source import Source, picked
 from jaxblr.linalg.summing import Fused, Summer, in_tiles, segment
@@ -54,7 +55,9 @@ class Remedy(IntFlag):
     """A second pass, over the residuals of a close fit."""
     QR = 2
     """Another factorisation, of columns that are too collinear for a Gram matrix."""
-    MERGE = 4
+    POLISH = 4
+    """Refinement in twice the precision, of columns that are too collinear for QR alone."""
+    MERGE = 8
     """The rows were factored alone, and are yet to join a much longer stream."""
 
 
@@ -170,7 +173,9 @@ class Batch:
             (base, streaming), source = self._start(sets), Source(self.rows, self.shape, sets)
             needs = jnp.broadcast_to(_needs(Remedy.MERGE, streaming), (sets.size, 1))
             if not self.by_gram:
-                return Attempt(*self._whole(sets, fold_qr(base, source, self.room)), needs)
+                triangle, solution = self._whole(sets, fold_qr(base, source, self.room))
+                needs |= _needs(Remedy.POLISH, needs_polish(self._base(sets), solution))
+                return Attempt(triangle, solution, needs)
             rows, stride = source.read(), -(-self.n // pilot_size(self.rows))
             pilot = jax.tree.map(partial(picked, rows=range(0, self.n, stride)), _single(rows))
             run = min(self.n, segment(self.p))
@@ -188,14 +193,10 @@ class Batch:
 
         return map_windows(of_chunk, self.designs, self.designs if self.fused else self._tile()[1])
 
-    def remedies(self) -> list[Remedy]:
-        """Those that the first attempt may call for."""
-        return [Remedy.REFINE, Remedy.QR] * self.by_gram + [Remedy.MERGE] * (not self.final)
-
     def mend(self, attempt: Attempt, remedy: Remedy) -> Attempt:
         """Apply a remedy to each design that needs it."""
         needed, limit = attempt.needs[:, 0] & jnp.int8(remedy) != 0, max(1, self._tile()[1])
-        needs = attempt.needs & jnp.int8(~remedy & 7)
+        needs = attempt.needs & jnp.int8(~remedy)
         if remedy is Remedy.MERGE:
             return Attempt(*self._merge(attempt[:2], limit), needs)
         fused = self.fused and self.p <= platform().unrolled_columns
@@ -208,6 +209,8 @@ class Batch:
         results = _changing(attempt.triangle), attempt.solution
         if remedy is Remedy.QR:
             results = redo_where(needed, self._by_qr, results, self._group)
+        elif remedy is Remedy.POLISH:
+            results = revise_where(needed, self._polished, results, limit)
         else:
             results = revise_where(needed, refined, results, self.designs if fused else limit)
         return Attempt(_restored(results[0], attempt.triangle), results[1], needs)
@@ -222,7 +225,15 @@ class Batch:
     def _by_qr(self, sets: Array) -> tuple[Triangle, Solution]:
         source = Source(self.rows, self.shape, sets)
         triangle, solution = self._whole(sets, fold_qr(self._start(sets)[0], source, self.room))
-        return _changing(triangle), solution
+        results, tilted = (_changing(triangle), solution), needs_polish(self._base(sets), solution)
+
+        def polished() -> tuple[Triangle, Solution]:
+            return select(tilted, self._polished(sets, results), results)
+
+        return lax.cond(tilted.any(), polished, lambda: results)
+
+    def _polished(self, sets: Selection, old: tuple[Triangle, Solution]) -> Any:
+        return polish(self._base(sets), Source(self.rows, self.shape, sets), *old, self.room)
 
     @property
     def _group(self) -> int:
@@ -230,7 +241,7 @@ class Batch:
         return -(-min(self.designs, 8 * max(1, self._tile()[1])) // 32)
 
     def complete(self) -> Attempt:
-        """The first attempt and every remedy, with one look for hard designs and one for streams."""
+        """The first attempt and every remedy, with one look for hard designs, one for streams."""
 
         def mend_hard(attempt: Attempt) -> Attempt:
             return self.mend(self.mend(attempt, Remedy.REFINE), Remedy.QR)
@@ -249,6 +260,8 @@ class Batch:
                 any_hard, mend_hard, first._replace(triangle=_changing(first[0]))
             )
             found = found._replace(triangle=_restored(found.triangle, first.triangle))
+        elif not self.final:
+            found = self.mend(found, Remedy.POLISH)
         return found if self.final else self.mend(found, Remedy.MERGE)
 
 

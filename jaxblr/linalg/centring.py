@@ -83,7 +83,8 @@ def centred_with(base: Triangle, rows: Rows, where: Centre | None = None) -> Tri
     """`base` under the shifts that suit it together with `rows`, whose centre may be given."""
     moved = reshift(base, *common_shifts(centre(base), where or centre_of_rows(rows)))
     return moved._replace(
-        varies=by_column(lambda _, *x: jnp.maximum(*x), base.varies, varying_columns(rows))
+        varies=by_column(lambda _, *x: jnp.maximum(*x), base.varies, varying_columns(rows)),
+        polished=jnp.zeros_like(base.polished),
     )
 
 

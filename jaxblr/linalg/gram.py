@@ -18,8 +18,7 @@ from jaxblr.core.rows import Rows
 from jaxblr.linalg.centring import Centre, centred_with
 from jaxblr.linalg.kernels import cholesky
 from jaxblr.linalg.kernels.products import gram_of_rows
-from jaxblr.linalg.kernels.substitution import solve_rows
-from jaxblr.linalg.solve import Solution, as_coefficients, assess, shifted_solution
+from jaxblr.linalg.solve import Solution, assess, shifted_solution, stepped
 from jaxblr.linalg.summing import Summer
 from jaxblr.linalg.triangle import Shifts, Sums, Triangle, shifted_row, shifts
 
@@ -87,16 +86,11 @@ def refine(
     base: Triangle, triangle: Triangle, solution: Solution, summer: Callable[[Shifts], Summer]
 ) -> tuple[Triangle, Solution]:
     """One step of iterative refinement of `fold_gram`'s results, from the residuals of the rows."""
-    p, factor = base.columns, triangle.sums.factor
     shifted = shifted_solution(triangle, solution.coefficients)
     mix = join(-shifted, jnp.ones_like(shifted[:, 0]))
     cross = summer(shifts(triangle)).cross(mix)
     upper = join(*shifted_row(base, *shifts(triangle)))[:, None]
     for rows in (_rows_of(base)[:, 1:], upper):
         misfit = matvec(rows, mix)
-        cross += join(matvec(rows[..., :p].mT, misfit), total(misfit**2))
-    step = solve_rows(factor, cross[:, None, :p], transpose=True)
-    residual = jnp.maximum(cross[:, p] - total(step[:, 0] ** 2), 0) + base.sums.residual
-    sums = triangle.sums._replace(target=matvec(factor, shifted) + step[:, 0], residual=residual)
-    better = as_coefficients(shifted + solve_rows(factor, step)[:, 0], *shifts(triangle))
-    return triangle._replace(sums=sums), solution._replace(coefficients=better)
+        cross += join(matvec(rows[..., :-1].mT, misfit), total(misfit**2))
+    return stepped(triangle, solution, shifted, cross, base.sums.residual)

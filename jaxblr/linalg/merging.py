@@ -21,7 +21,8 @@ def merge_triangles(first: Triangle, second: Triangle) -> Triangle:
     shifts = common_shifts(centre(first), centre(second))
     # Counts past 2^24 are only exact with their low parts.
     left_out = first.left_out._replace(count=first.left_out.count + second.left_out.count)
-    first = first._replace(left_out=left_out, varies=jnp.maximum(first.varies, second.varies))
+    varies, polished = jnp.maximum(first.varies, second.varies), jnp.zeros_like(first.polished)
+    first = first._replace(left_out=left_out, varies=varies, polished=polished)
     return _add(reshift(first, *shifts), reshift(second, *shifts).sums)
 
 

@@ -70,8 +70,8 @@ def fold_block(base: Triangle, rows: Rows) -> Triangle:
 def _heavy_first(rows: Rows, new: Array, earlier: Array) -> Array:
     """Stack the `new` rows on the `earlier` ones of a triangle.
 
-    Reflections blur a light row that stands above heavy ones, so a weak prior goes last. Weights can
-    make any row heavy. Rows of zeros on top then make the order immaterial (Björck and Paige, 1992).
+    Reflections blur a light row that stands above heavy ones, so a weak prior goes last. Weights
+    can make any row heavy. Zeros on top then make the order immaterial (Björck and Paige, 1992).
     """
     stacked = stack_rows(new, earlier)
     return stacked if rows.weight is None else stack_rows(jnp.zeros_like(earlier), stacked)
@@ -116,7 +116,9 @@ def _many(base: Triangle, read: Callable[..., Rows], responses: int, room: int) 
         y = rows.shifted_y(y_shift)
         if fused:
             sums = _fused_projection(rows, y_shift, Q)
-            of_top = (by_column(lambda _, t, q: t * q, top, Q_base[:, None, :, j]) for j in range(p))
+            of_top = (
+                by_column(lambda _, t, q: t * q, top, Q_base[:, None, :, j]) for j in range(p)
+            )
             along = [sums[..., j] + total(products) for j, products in enumerate(of_top)]
             target, squares = vector_of(along), sums[..., p]
         else:

@@ -5,24 +5,29 @@ from jaxtyping import Array, Bool, Float
 
 from jaxblr.core.batching import aligned
 from jaxblr.core.floats import largest, total
-from jaxblr.linalg.solve import Solution
+from jaxblr.linalg.solve import Solution, is_singular
 from jaxblr.linalg.triangle import Triangle, pivots
 
 
 def is_precise(
-    triangle: Triangle, solution: Solution, variance: Float[Array, "*batch"], with_scale: bool
+    triangle: Triangle, solution: Solution, df: Float[Array, "*batch"], sigma2: Array | None
 ) -> Bool[Array, "*batch"]:
-    """For noise of this `variance`: the coefficients, and the residual sum too if `with_scale`."""
+    """For the coefficients, and the residual sum on `df` degrees of freedom unless σ² is known."""
     info = jnp.finfo(triangle.dtype)
-    variance, residual, condition, terms, tolerance, size = aligned(
-        variance, triangle.sums.residual, solution.condition, *solution[-3:]
+    df, polished, residual, condition, terms, tolerance, size = aligned(
+        df, triangle.polished, triangle.sums.residual, solution.condition, *solution[-3:]
     )
-    # `noise` bounds the rounding of the fitted values. A coefficient moves by that many σ, times
-    # its own standard deviation. The factor 2 covers the worst of the measured errors.
+    variance = residual / df if sigma2 is None else sigma2
+    # Rounding moves the fitted values by `noise`. It also tilts collinear columns towards the
+    # residuals, which moves them by `tilt`. A coefficient moves by that many σ, times its own
+    # standard deviation. The factors 2 and 8 cover the worst of the measured errors.
     noise = 2 * info.eps * terms
-    mean_ok = (noise**2 <= 0.01 * variance) | (noise <= tolerance)
-    mean_ok &= condition * info.eps < 1 / 40
-    if not with_scale:
+    tilt = 8 * info.eps * condition * jnp.sqrt(residual / jnp.maximum(df, 1))
+    # `polish` leaves a share of the tilt, which is as large as the factor's own error.
+    moved = jnp.hypot(noise, jnp.where(polished == 1, 2 * info.eps * condition, 1) * tilt)
+    mean_ok = (moved**2 <= 0.01 * variance) | (moved <= tolerance)
+    mean_ok &= ~is_singular(condition)
+    if sigma2 is not None:
         return mean_ok
     scale_ok = 2 * noise * jnp.sqrt(jnp.abs(variance)) + noise**2 <= 0.01 * residual
     scale_ok |= noise <= 32 * info.eps * size

@@ -74,6 +74,22 @@ def shifted_solution(triangle: Triangle, beta: Array) -> Float[Array, "*batch p"
     return jnp.where(is_first(beta), first[..., None], beta)
 
 
+def stepped(
+    triangle: Triangle, solution: Solution, shifted: Array, cross: Array, earlier: Array
+) -> tuple[Triangle, Solution]:
+    """After one step of iterative refinement from the `shifted` solution, with residuals r.
+
+    `cross` is Xᵀr followed by rᵀr, and `earlier` is the part of the residual sum that r leaves out.
+    """
+    factor = triangle.sums.factor
+    step = solve_rows(factor, cross[..., None, :-1], transpose=True)[..., 0, :]
+    residual = jnp.maximum(cross[..., -1] - total(step**2), 0) + earlier
+    sums = triangle.sums._replace(target=matvec(factor, shifted) + step, residual=residual)
+    shifted += solve_rows(factor, step[..., None, :])[..., 0, :]
+    better = as_coefficients(shifted, triangle.x_shift, triangle.y_shift)
+    return triangle._replace(sums=sums), solution._replace(coefficients=better)
+
+
 def whiten(triangle: Triangle, rows: Float[Array, "... m p"]) -> Float[Array, "... m p"]:
     """Rows in the columns as given, times the inverse of the factor."""
     rows, x_shift = aligned(rows, triangle.x_shift[..., None, :])
@@ -178,7 +194,7 @@ def solve_whole(triangle: Triangle) -> Solution:
 
 
 def solve(triangle: Triangle, known: Solution | None = None) -> Solution:
-    """Solve every triangle of a batch. If the solution is `known`, this adds only its derivative."""
+    """Solve every triangle of a batch. To a solution that is `known`, this adds the derivative."""
     rank = len(triangle.batch_shape)
     if known is not None:
         known = lax.stop_gradient(known)

@@ -58,6 +58,8 @@ class Triangle(NamedTuple):
     y_shift: Float[Array, "*batch"]
     varies: Float[Array, "*design p"]
     """1 where a column has held anything but ones, so that a 0 marks an intercept."""
+    polished: Float[Array, "*design"]
+    """1 from when `polish` has mended the solution until anything more is stacked on."""
 
     @property
     def columns(self) -> int:
@@ -134,7 +136,8 @@ def from_sums(sums: Sums, by: Shifts | None = None) -> Triangle:
     """The triangle of a problem in columns that are shifted `by` these, or as given."""
     zeros = jnp.zeros_like(sums.factor[..., 0])
     x_shift, y_shift = (zeros, jnp.zeros_like(sums.residual)) if by is None else by
-    return Triangle(sums, jax.tree.map(jnp.zeros_like, sums), x_shift, y_shift, zeros)
+    left_out = jax.tree.map(jnp.zeros_like, sums)
+    return Triangle(sums, left_out, x_shift, y_shift, zeros, zeros[..., 0])
 
 
 def from_factor(
@@ -164,15 +167,18 @@ def recounted(triangle: Triangle, rows: Float[Array, "*design"]) -> Triangle:
     return triangle._replace(sums=triangle.sums._replace(count=rows, log_weight=0 * rows))
 
 
+OPTIONAL = ("varies", "polished")
+
+
 def to_arrays(triangle: Triangle) -> dict[str, Array]:
     """The arrays of the stored format, whose names never change."""
     low = {f"{name}_low": part for name, part in triangle.left_out._asdict().items()}
-    rest = {name: getattr(triangle, name) for name in ("x_shift", "y_shift", "varies")}
+    rest = {name: getattr(triangle, name) for name in Triangle._fields[2:]}
     return triangle.sums._asdict() | low | rest
 
 
 def from_arrays(arrays: Mapping[str, ArrayLike]) -> Triangle:
-    """The triangle that `to_arrays` stored. Without `varies`, no column counts as an intercept."""
+    """The triangle that `to_arrays` stored. `OPTIONAL` arrays that it lacks claim nothing."""
 
     def read(*names: str) -> list[Array]:
         return [jnp.asarray(arrays[name]) for name in names]
@@ -180,12 +186,13 @@ def from_arrays(arrays: Mapping[str, ArrayLike]) -> Triangle:
     sums, low = (Sums(*read(*(name + end for name in Sums._fields))) for end in ("", "_low"))
     x_shift, y_shift = read("x_shift", "y_shift")
     (varies,) = read("varies") if "varies" in arrays else [jnp.ones_like(x_shift)]
-    return Triangle(sums, low, x_shift, y_shift, varies)
+    (polished,) = read("polished") if "polished" in arrays else [jnp.zeros_like(sums.count)]
+    return Triangle(sums, low, x_shift, y_shift, varies, polished)
 
 
 def _layout(factor: Any, target: Any, residual: Any, count: Any, x_shift: Any) -> Triangle:
     sums = Sums(factor, target, residual, count, count)
-    return Triangle(sums, sums, x_shift, residual, x_shift)
+    return Triangle(sums, sums, x_shift, residual, x_shift, count)
 
 
 _CORE_RANK = _layout(2, 1, 0, 0, 1)

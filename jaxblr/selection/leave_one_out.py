@@ -258,7 +258,7 @@ def _predictives(as_errors: bool, refit: bool) -> Callable[[_Fit], tuple[Array, 
 
     @predictives.defjvp
     def rule(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-        """The derivative of the one-fit formula, which is NaN for a row where it keeps no digits."""
+        """The derivative of the one-fit formula: NaN for a row where that keeps no digits."""
         floor, found = (
             float(jnp.finfo(primals[0].posterior.dtype).eps) ** 0.55,
             predictives(*primals),

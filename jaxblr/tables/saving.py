@@ -14,6 +14,7 @@ import numpy as np
 
 import jaxblr
 from jaxblr.exact import NIG, Statistics, reference_prior
+from jaxblr.linalg.triangle import OPTIONAL
 from jaxblr.parallel.blocks import take
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.conjugate import Conjugate, marginals_of
@@ -167,7 +168,7 @@ def _conjugate(archive: zipfile.ZipFile, design: Design, _: Sampling, status: np
         arrays = {
             part: _read(archive, f"{name}/{part}", *((n, *like.shape) for n in counts))
             for part, like in parts.items()
-            if part != "varies" or f"{name}/{part}.npy" in archive.namelist()
+            if part not in OPTIONAL or f"{name}/{part}.npy" in archive.namelist()
         }
         with float64():
             return jax.device_get(NIG.from_arrays(arrays))

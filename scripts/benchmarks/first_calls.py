@@ -25,6 +25,8 @@ def intervals(X, y):
 def normal_equations(X, y):
     return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(X.T @ X), True), y @ X)
 
+mapped = jax.jit(jax.vmap(normal_equations))
+
 def summary(formula, frame):
     return blr.fit(formula, frame).summary()
 
@@ -41,9 +43,7 @@ def timed(function, *args):
 """
 # Each job is a new process, whose calls are made in order.
 CALLS = [
-    {
-        "normal equations, jitted and vmapped": "jax.jit(jax.vmap(normal_equations)), *map(jnp.asarray, data(22002, 101, 8))"
-    },
+    {"normal equations, jitted and vmapped": "mapped, *map(jnp.asarray, data(22002, 101, 8))"},
     {
         "intervals of one 101 x 8": "intervals, *data(101, 8)",
         "  then of 117 rows": "intervals, *data(117, 8)",

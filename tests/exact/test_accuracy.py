@@ -5,9 +5,17 @@ import json
 import jax
 import numpy as np
 import pytest
+from scipy import linalg
 
 import jaxblr as blr
-from tests.oracles import assert_promise, precise_posterior, regression, share_of_promise
+from tests.oracles import (
+    Exact,
+    assert_promise,
+    dense_posterior,
+    precise_posterior,
+    regression,
+    share_of_promise,
+)
 
 NIST = "Norris Pontius NoInt1 NoInt2 Filip Longley Wampler1 Wampler2 Wampler3 Wampler4 Wampler5"
 
@@ -67,6 +75,69 @@ def test_random_designs_are_right_or_refused(n, p, ridge, dtype, rng):
             max(share_of_promise(mean[k], b[k], precise_posterior(X[k], y[k], ridge), X[k], y[k]))
             <= 1
         )
+
+
+def collinear_design(rng, n, p):
+    """Columns of any scale, of which one is a total or a copy of others, or two are dummies."""
+    X = rng.lognormal(size=(n, p)) * 10 ** rng.uniform(0, 4)
+    last = X[:, -3] + X[:, -2], X[:, -2], 1 - np.arange(n) % 2
+    X[:, -1] = last[kind := rng.integers(3)]
+    X[:, -2] = 1 - X[:, -1] if kind == 2 else X[:, -2]
+    X[:, 0] = 1
+    fitted = X @ rng.normal(size=p)
+    y = fitted + fitted.std() * 10 ** rng.uniform(-2, 1) * rng.normal(size=n)
+    return X.astype(np.float32), y.astype(np.float32)
+
+
+def ridge_by_qr(X, y, V, dtype):
+    """The posterior of NIG(0, V, 1, 0), by LAPACK's QR in this type."""
+    p = X.shape[1]
+    rows = np.vstack([np.column_stack([X, y]), np.eye(p, p + 1) / np.sqrt(V)]).astype(dtype)
+    R = linalg.qr(rows, mode="r")[0]
+    root = linalg.solve_triangular(R[:p, :p], np.eye(p, dtype=dtype))
+    return Exact(root @ R[:p, p], root @ root.T, len(y) / 2 + 1, R[p, p] ** 2 / 2)
+
+
+@pytest.mark.parametrize(("n", "p"), [(41, 5), (503, 12)])
+def test_a_proper_prior_is_rarely_refused_where_float32_qr_is_right(n, p, rng):
+    X, y = map(np.stack, zip(*(collinear_design(rng, n, p) for _ in range(400)), strict=True))
+    V = 4.0 ** rng.integers(-2, 10, len(y))
+    posterior = blr.update(blr.nig(np.zeros(p), V[:, None], 1, 0, diagonal_V=True), X, y)
+    mean, b, refused = np.asarray(posterior.mean), np.asarray(posterior.b), []
+    for k in range(len(y)):
+        exact, by_qr = (ridge_by_qr(X[k], y[k], V[k], dtype) for dtype in (float, np.float32))
+        if np.all(
+            np.abs(by_qr.mean - exact.mean) < 0.03 * np.sqrt(exact.b / exact.a * np.diag(exact.V))
+        ):
+            refused.append(np.isnan(b[k]))
+        assert np.isnan(b[k]) or max(share_of_promise(mean[k], b[k], exact, X[k], y[k])) <= 1
+    assert 200 < len(refused) < 400 and np.mean(refused) <= 0.1
+
+
+def test_a_wide_design_is_answered_under_a_weak_prior(rng):
+    X, y = 100 * rng.normal(size=(30, 60)).astype("f"), rng.normal(size=30).astype("f")
+    posterior = blr.update(blr.nig(np.zeros(60), 1e4, 1, 1), X, y)
+    exact = dense_posterior(np.zeros(60), 1e4 * np.eye(60), 1, 1, X, y)
+    assert max(share_of_promise(posterior.mean, posterior.b, exact, X, y)) <= 1
+    np.testing.assert_allclose(np.diag(posterior.V), np.diag(exact.V), 1e-3)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["from Python", "jit"])
+@pytest.mark.parametrize(("designs", "responses"), [(1, 1), (1, 9), (23, 1)])
+def test_two_incomes_and_their_total(designs, responses, transform, rng):
+    """Float32 QR alone is up to 0.15 standard deviations off here."""
+    incomes = rng.normal(50_000, 20_000, (designs, 1, 701, 2)).round()
+    X = np.concatenate([incomes[..., :1] ** 0, incomes, incomes.sum(-1, keepdims=True)], -1)
+    y = (X[..., 1] / 20_000 + rng.normal(size=(designs, responses, 701))).astype("f")
+    w = rng.choice([0, 0.5, 1.5], 701).astype("f")
+    X[..., w == 0, :] = np.nan
+    prior = blr.nig(np.zeros(4), 1.0, 1, 0)
+    mean = transform(lambda X, y: blr.update(prior, X, y, precision=w).mean)(X.astype("f"), y)
+    for i, j in np.ndindex(designs, responses):
+        root = np.sqrt(w[w > 0].astype(float))
+        exact = ridge_by_qr(X[i, 0, w > 0] * root[:, None], y[i, j, w > 0] * root, 1, float)
+        spread = np.sqrt(exact.b / exact.a * np.diag(exact.V))
+        assert np.all(np.abs(mean[i, j] - exact.mean) < 0.02 * spread)
 
 
 def ordinary(name, rng, n):
