@@ -66,6 +66,18 @@ _deferred.def_abstract_eval(lambda *_, function, types: types)
 mlir.register_lowering(_deferred, mlir.lower_fun(_deferred.impl))
 
 
+def when_lowered(function: Callable[..., Result], shapes: Result, *args: Any) -> Result:
+    """`function(*args)`, whose results have these `shapes`, traced only if and when it is lowered."""
+    x64, (leaves, structure) = jax.config.jax_enable_x64, jax.tree.flatten(args)
+
+    def flat(*leaves: Any) -> list:
+        with jax.enable_x64(x64):
+            return jax.tree.leaves(function(*structure.unflatten(leaves)))
+
+    types = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in jax.tree.leaves(shapes))
+    return jax.tree.structure(shapes).unflatten(_deferred.bind(*leaves, function=flat, types=types))
+
+
 def on_its_platform(function: Callable[..., Result], *args: Any) -> Result:
     """`function(*args)`, traced for whichever platform it is compiled for.
 

@@ -14,6 +14,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec, auto_axes
 
+from jaxblr.core.platforms import when_lowered
+
 Result = TypeVar("Result")
 
 # An identity that changes only the manual axes in an array's type. Unlike `pcast`, it can drop
@@ -108,12 +110,9 @@ def split_over_devices(function: Callable[..., Result], batch: tuple, *args: Any
     def spec(leaf: Any) -> PartitionSpec:
         return PartitionSpec(*[None] * axis, tuple(names) if leaf.shape[axis] > 1 else None)
 
-    in_specs, out_specs = jax.tree.map(spec, (args, jax.eval_shape(function, *args)))
-    return jax.shard_map(
-        function,
-        mesh=mesh,
-        in_specs=in_specs,
-        out_specs=out_specs,
-        axis_names=frozenset(names),
-        check_vma=False,
-    )(*args)
+    shapes = jax.eval_shape(function, *args)
+    in_specs, out_specs = jax.tree.map(spec, (args, shapes))
+    options = {"mesh": mesh, "axis_names": frozenset(names), "check_vma": False}
+    split = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, **options)
+    # While a `vmap` over an explicit axis is traced, JAX lets no `shard_map` use that axis.
+    return when_lowered(split, shapes, *args)

@@ -68,8 +68,10 @@ def _moments(found: Examined, rows: Rows, project: Callable = predictions) -> tu
     """The mean of `rows β` and the diagonal of `rows V rowsᵀ`; and which rows hold no NaN."""
     triangle = with_batch_rank(found.triangle, rows.X.ndim - 2)
     spoilt = (~jnp.isfinite(rows.X).all(-1) | ~jnp.isfinite(rows.y)).astype(rows.X.dtype)
+    # The compiler drops this, but `vmap` sees that both alternatives depend on the rows.
+    zeros = jnp.where(False, spoilt, 0)
     rows, spoilt, _ = under_derivative(
-        (rows, jnp.zeros_like(spoilt), found.b), (jax.tree.map(finite, rows), spoilt, found.b)
+        (rows, zeros, found.b), (jax.tree.map(finite, rows), spoilt, found.b)
     )
     variance, loc = project(triangle, found.solution.coefficients, rows)
     return loc, variance, spoilt == 0

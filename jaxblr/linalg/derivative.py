@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxblr.core.batching import with_rank
-from jaxblr.core.floats import einsum, finite, largest, matvec, stack_rows, total
+from jaxblr.core.floats import einsum, finite, largest, matvec, total
 from jaxblr.core.rows import Rows
 from jaxblr.linalg.kernels.substitution import inverse_columns
 from jaxblr.linalg.solve import harmless, is_singular
@@ -43,7 +43,11 @@ class _Block(NamedTuple):
 
 
 def differentiable(stack: Stack) -> Stack:
-    """Give derivatives of every order to a function that stacks rows and triangles."""
+    """Give derivatives of every order to a function that stacks rows and triangles.
+
+    No tangent may depend on an input that its value does not, or `vmap` gives the two different
+    shapes. So the factor's tangent never touches y.
+    """
     wrapped = jax.custom_jvp(stack)
 
     @wrapped.defjvp
@@ -84,12 +88,12 @@ def _block(by: Shifts, given: Triangle | Worth | Rows, tangent: Any) -> _Block:
 
 def _products(X: Array, y: Array, dX: Array, dy: Array) -> tuple[Array, Array, Array, Array]:
     """Xᵀ dX, Xᵀ dy, yᵀ dX and yᵀ dy."""
+    X_dX = einsum("...ni,...nj->...ij", X, dX)
     if X.shape[:-1] == y.shape:
-        # One product leaves reverse mode one array of the size of X to write.
-        both = einsum("...in,...nj->...ij", stack_rows(X.mT, y[..., None, :]), dX)
-        X_dX, y_dX = both[..., :-1, :], both[..., -1, :]
+        # In reverse mode this becomes an outer product, which fuses where a matrix product cannot.
+        y_dX = total(y[..., None] * dX, -2)
     else:
-        X_dX, y_dX = einsum("...ni,...nj->...ij", X, dX), einsum("...n,...nj->...j", y, dX)
+        y_dX = einsum("...n,...nj->...j", y, dX)
     return X_dX, matvec(X.mT, dy), y_dX, total(y * dy)
 
 

@@ -189,8 +189,12 @@ def solve_whole(triangle: Triangle) -> Solution:
             shifted = back_substitute(factor, target)
         else:
             shifted = solve_rows(factor, target[..., None, :])[..., 0, :]
+    return _assessed(triangle, inverse, shifted)
+
+
+def _assessed(triangle: Triangle, inverse: Array, shifted: Array) -> Solution:
     spread = variances(inverse, triangle.x_shift[..., None, :])
-    return assess(triangle, shifted, *spread, total(factor**2, -2))
+    return assess(triangle, shifted, *spread, total(triangle.sums.factor**2, -2))
 
 
 def solve(triangle: Triangle, known: Solution | None = None) -> Solution:
@@ -217,7 +221,14 @@ def _solve(triangle: Triangle, known: Solution | None) -> Solution:
 def _solve_jvp(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
     found = _solve(*primals)
     singular = is_singular(lax.stop_gradient(found.condition))
-    change = jax.jvp(lambda x: solve_whole(harmless(x, singular)), primals[:1], tangents[:1])[1]
+
+    def by_inverse(triangle: Triangle) -> Solution:
+        # What belongs to the design must not touch y, or `vmap` over y would map its tangent alone.
+        triangle = harmless(triangle, singular)
+        inverse = inverse_columns(triangle.sums.factor)
+        return _assessed(triangle, inverse, matvec(inverse.mT, triangle.sums.target))
+
+    change = jax.jvp(by_inverse, primals[:1], tangents[:1])[1]
     return found, jax.tree.map(lambda x, like: x.reshape(like.shape), change, found)
 
 

@@ -21,9 +21,15 @@ from jaxblr.linalg.triangle import Triangle, broadcast, empty
 _GROUP = 16
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2,))
 def windows(base: Triangle, rows: Rows, size: int) -> tuple[Triangle, Solution | None]:
     """`base` stacked on the `size` rows that end at each row, as `absorb_and_solve` gives it."""
+    function = jax.custom_jvp(partial(_from_blocks, size))
+    # Blocks with fewer rows than columns have no derivative, so that goes around them.
+    function.defjvp(partial(jax.jvp, partial(_one_by_one, size=size)))
+    return function(base, rows)
+
+
+def _from_blocks(size: int, base: Triangle, rows: Rows) -> tuple[Triangle, Solution | None]:
     n = len(rows.y)
     # A group size that divides the window leaves the fewest rows at the edges.
     group = min(range(_GROUP - 4, _GROUP + 5), key=lambda k: size % k + 200 / k + k)
@@ -46,12 +52,6 @@ def windows(base: Triangle, rows: Rows, size: int) -> tuple[Triangle, Solution |
     edges = starts[..., None] + jnp.where(slot < late, slot, before + late - 1 - slot)
     found = absorb_and_solve(jax.tree.map(lambda x: x[:, None], cores), _pick(rows, edges), True)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:n], found)
-
-
-@windows.defjvp
-def _windows_jvp(size: int, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    # Blocks with fewer rows than columns have no derivative, so this goes around them.
-    return jax.jvp(partial(_one_by_one, size=size), primals, tangents)
 
 
 def _one_by_one(base: Triangle, rows: Rows, size: int) -> tuple[Triangle, Solution | None]:

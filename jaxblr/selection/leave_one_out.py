@@ -219,10 +219,12 @@ def _refit(
         rest = rows._replace(mask=rows.present() & others)
         posterior = prior.holding(absorb_by_qr(prior.triangle, rest))
         own = rows.map(lambda x, axis: jnp.take_along_axis(x, row[..., *[None] * (-1 - axis)], 1))
+        # The error from zero is the prediction, whose digits an outlying y would swamp.
+        own = own if as_errors else own._replace(y=jnp.zeros_like(own.y), y_low=None)
         found, at = prediction_errors(posterior, own, sigma2), (into[:, None], row)
         return (
             left.at[into].set((marked & others).any(-1), mode="drop"),
-            loc.at[at].set(found.loc + (0 if as_errors else own.y), mode="drop"),
+            loc.at[at].set(found.loc, mode="drop"),
             scale.at[at].set(found.scale, mode="drop"),
         )
 

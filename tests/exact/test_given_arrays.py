@@ -55,7 +55,7 @@ def test_scores_and_predictions_see_the_same_digits(name, rng):
     predicted = blr.predict(blr.update(PRIOR, X, y), X)
     assert_close(predicted.scale, np.sqrt(exact.b / exact.a * (1 + leverage)), 1e-3)
     np.testing.assert_allclose(predicted.loc, y - residual, 2e-7, 1e-3)
-    for score in (blr.log_predictives, lambda *data: blr.loo_score(*data).pointwise):
+    for score in (blr.log_predictives, lambda *data: blr.loo_score(*data).log_predictive):
         assert_close(score(PRIOR, X, y)[10:], score(PRIOR, near_X, near_y)[10:], 2e-3)
 
 
