@@ -179,7 +179,8 @@ def examine(nig: NIG, sigma2: ArrayLike | None = None) -> Examined:
     known = None if sigma2 is None else jnp.asarray(sigma2, nig.dtype)
     if known is not None:
         batch_shape(belief=nig.batch_shape, sigma2=known.shape)
-    triangle, a = nig.triangle, jnp.broadcast_to(shape_parameter(nig), nig.batch_shape)
+    triangle, a = nig.triangle, shape_parameter(nig)
+    a = jnp.broadcast_to(a, jnp.broadcast_shapes(a.shape, nig.batch_shape))
     solution, b = solve(triangle, nig.memo), triangles.residual(triangle) / 2
     code = verdict(triangle, solution, a, nig.flat, known)
     cleared = jax.tree.map(finite, (solution[:2], a, b))
