@@ -28,10 +28,8 @@ def random_inputs(rng, n, p, batch=()):
     def positive(*shape):
         return rng.uniform(1, 2, (*batch, *shape))
 
-    X = rng.normal(size=(*batch, n, p))
-    X[..., 0] = 1
     return {
-        "X": X,
+        "X": rng.normal(size=(*batch, n, p)),
         "y": rng.normal(size=(*batch, n)),
         "precision": positive(n),
         "mask": positive(n) < 1.9,
@@ -52,11 +50,11 @@ def argument(name, inputs):
         return -jnp.sum((position - inputs["mean"]) ** 2)
 
     makers = {
-        **dict.fromkeys(["nig", "posterior"], lambda: blr.update(*of("prior", "X", "y"))),
+        **dict.fromkeys(["nig", "prior"], lambda: blr.nig(*of("mean", "V", "a", "b"))),
         **dict.fromkeys(["s", "t"], lambda: blr.compress(*of("X", "y"))),
         **dict.fromkeys(["logdensity_fn", "log_density"], lambda: density),
         **dict.fromkeys(["p", "num_draws"], lambda: inputs["X"].shape[-1]),
-        "prior": lambda: blr.nig(*of("mean", "V", "a", "b")),
+        "posterior": lambda: blr.update(*of("prior", "X", "y")),
         "position": lambda: inputs["beta"],
         "proposal": lambda: inputs["V"],
         "key": lambda: jax.random.key(0),
@@ -86,7 +84,12 @@ def arrays_of(result):
             return part.mean, part.a, part.b
         if isinstance(part, blr.Statistics):
             return part.count, part.sum_of_squares(np.ones(part.triangle.columns, np.float32))
+        if isinstance(part, blr.LogDensity):
+            return part(np.ones(3, np.float32)) - part(np.zeros(3, np.float32))
+        if isinstance(part, blr.ModelAverage):
+            return part.inclusion, part.mean, part.std, part.intercept, part.log_bayes_factor
         return part
 
-    parts = jax.tree.map(read, result, is_leaf=lambda x: isinstance(x, blr.NIG | blr.Statistics))
+    opaque = blr.NIG | blr.Statistics | blr.LogDensity | blr.ModelAverage
+    parts = jax.tree.map(read, result, is_leaf=lambda x: isinstance(x, opaque))
     return [leaf for leaf in jax.tree.leaves(parts) if isinstance(leaf, jax.Array)]

@@ -1,7 +1,9 @@
 """Each public array function is an ordinary JAX function: transformed, it equals a plain loop."""
 
+import contextlib
 import re
 import zlib
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +20,7 @@ SHARDINGS = ["automatic", "explicit", "manual"]
 WITHOUT_ARRAYS = {"reference_prior", "bounded", "independent", "horseshoe", "lasso"}
 
 
-def sharded(kind, function, split, shared):
+def sharded(kind, function, split, shared, enter=False):
     """`function(split, shared)`, as a compiled program and its arguments, on four devices."""
     axis = AxisType.Explicit if kind == "explicit" else AxisType.Auto
     mesh = jax.make_mesh((4,), ("sets",), (axis,))
@@ -26,7 +28,8 @@ def sharded(kind, function, split, shared):
         specs = {"in_specs": (jax.P("sets"), jax.P()), "out_specs": jax.P("sets")}
         function = jax.shard_map(function, mesh=mesh, **specs)
     split = jax.device_put(split, jax.NamedSharding(mesh, jax.P("sets")))
-    return jax.jit(function).lower(split, shared).compile(), (split, shared)
+    with jax.set_mesh(mesh) if enter else contextlib.nullcontext():
+        return jax.jit(function).lower(split, shared).compile(), (split, shared)
 
 
 def assert_all_close(found, expected):
@@ -75,7 +78,9 @@ def check_against_a_loop(name):
     expected = loop(given)
     assert any(np.isfinite(x).all() for x in expected)
     for kind in SHARDINGS:
-        program, arguments = sharded(kind, nested, *parts(given))
+        # JAX maps a caller's own loop over an explicit axis only inside `set_mesh`.
+        enter = name == "adapt_random_walk" or rng.random() < 0.3
+        program, arguments = sharded(kind, nested, *parts(given), enter)
         assert_all_close(program(*arguments), expected)
     if name in ITERATIVE:
         return
@@ -84,7 +89,9 @@ def check_against_a_loop(name):
     direction = {key: rng.normal(size=x.shape) for key, x in given.items() if x.dtype == float}
 
     def scalar(results):
-        return sum(jnp.where(w != 0, w * x, 0).sum() for w, x in zip(weights, results, strict=True))
+        return sum(
+            (w * jnp.where(w != 0, x, 0)).sum() for w, x in zip(weights, results, strict=True)
+        )
 
     def moved(step):
         return given | {key: given[key] + step * change for key, change in direction.items()}
@@ -98,6 +105,22 @@ def check_against_a_loop(name):
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name not in WITHOUT_ARRAYS])
 def test_vmap_sharding_and_grad_equal_a_loop(name, on_four_devices):
     on_four_devices(check_against_a_loop, name)
+
+
+@pytest.mark.parametrize("name", ["log_evidence", "loo", "predict", "forget", "log_predictives"])
+def test_the_gradient_of_a_vmap_over_any_one_input_is_well_typed(name, rng):
+    """A derivative rule goes wrong here if it depends on more than its function does."""
+    inputs = jax.tree.map(jnp.asarray, random_inputs(rng, 9, 2))
+    plain = jax.jit(lambda inputs: arrays_of(call(name, inputs)))
+
+    def total(inputs, key):
+        found = jax.vmap(lambda x: plain(inputs | {key: x}))(jnp.stack([inputs[key]] * 5))
+        return sum(x.sum() for x in found)
+
+    for key in inputs_used(name, inputs, ()):
+        with jax.enable_checks(True):
+            gradient = jax.eval_shape(jax.grad(partial(total, key=key), allow_int=True), inputs)
+        assert gradient[key].shape == inputs[key].shape
 
 
 def check_large_batch(kind):

@@ -12,8 +12,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Bool, Int
 
-from jaxblr.core.platforms import platform
-from jaxblr.core.sharding import ignoring_mesh, split_over_devices
+from jaxblr.core.platforms import platform, running_on, when_lowered
+from jaxblr.core.sharding import automatic_mesh, ignoring_mesh, split_over_devices
 
 Tree = TypeVar("Tree")
 Shape = tuple[int, ...]
@@ -172,19 +172,22 @@ def revise_where(
     return lax.fori_loop(jnp.int32(0), jnp.where(any_needed, count, 0), step, results)
 
 
-def batchwise(function: Callable[..., Tree], rank: Callable[..., int] | None = None) -> Any:
+def batchwise(function: Callable[..., Tree], shapes: Callable[..., Any] | None = None) -> Any:
     """Make `vmap` add a batch axis to the arguments of a function that broadcasts.
 
-    Plain `vmap` would run both sides of each branch and undo the chunking. All arguments must
-    have the same number of batch axes. Given that number as `rank(*args)`, the devices of a mesh
-    each take their part of the batch.
+    Plain `vmap` would run both sides of each branch and undo the chunking. All arguments must have
+    the same number of batch axes. If `shapes(*args)` gives those of the batch and of the results,
+    the function is traced only once, for its platform, and each device of a mesh takes its part.
     """
+    traced_once = jax.jit(function)
 
     def on_devices(*args: Any) -> Tree:
-        if rank is None:
+        if shapes is None or (running_on.value is not None and automatic_mesh(args) is None):
             return function(*args)
-        batch = jnp.broadcast_shapes(*(x.shape[: rank(*args)] for x in jax.tree.leaves(args)))
-        return split_over_devices(function, batch, *args)
+        batch, results = shapes(*args)
+        return when_lowered(
+            partial(split_over_devices, traced_once, results, batch), results, *args
+        )
 
     wrapped = custom_vmap(on_devices)
 

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax import lax
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 Result = TypeVar("Result")
@@ -58,51 +57,35 @@ def platform() -> Platform:
     return PLATFORMS.get(platform_name(), PLATFORMS["gpu"])
 
 
-# A function that is traced only if its program is lowered, since tracing takes time.
+# A function that is traced only when its program is lowered.
 _deferred = Primitive("jaxblr_deferred")
 _deferred.multiple_results = True
-_deferred.def_impl(lambda *leaves, function, types: function(*leaves))
+_deferred.def_impl(lambda *leaves, function, types: function(platform_name(*leaves), *leaves))
 _deferred.def_abstract_eval(lambda *_, function, types: types)
-mlir.register_lowering(_deferred, mlir.lower_fun(_deferred.impl))
+
+
+def _lower(name: str, context: Any, *leaves: Any, function: Callable, types: tuple) -> Any:
+    return mlir.lower_fun(partial(function, name))(context, *leaves)
+
+
+for _name in PLATFORMS:
+    mlir.register_lowering(_deferred, partial(_lower, _name), None if _name == "gpu" else _name)
 
 
 def when_lowered(function: Callable[..., Result], shapes: Result, *args: Any) -> Result:
-    """`function(*args)`, whose results have these `shapes`, traced only if and when it is lowered."""
-    x64, (leaves, structure) = jax.config.jax_enable_x64, jax.tree.flatten(args)
-
-    def flat(*leaves: Any) -> list:
-        with jax.enable_x64(x64):
-            return jax.tree.leaves(function(*structure.unflatten(leaves)))
-
-    types = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in jax.tree.leaves(shapes))
-    return jax.tree.structure(shapes).unflatten(_deferred.bind(*leaves, function=flat, types=types))
-
-
-def on_its_platform(function: Callable[..., Result], *args: Any) -> Result:
-    """`function(*args)`, traced for whichever platform it is compiled for.
+    """`function(*args)`, whose results have these `shapes`, traced when it is lowered.
 
     Inside a caller's `jit`, arrays do not say where they live, and only lowering knows. This has no
     derivative and no rule for `vmap`: call it from inside a function that brings its own.
     """
-    if running_on.value is not None:
-        return function(*args)
-    x64, (leaves, structure) = jax.config.jax_enable_x64, jax.tree.flatten(args)
+    x64, chosen = jax.config.jax_enable_x64, running_on.value
+    leaves, structure = jax.tree.flatten(args)
 
-    def version(name: str, *leaves: Any) -> Result:
-        with running_on(name), jax.enable_x64(x64):
-            return function(*structure.unflatten(leaves))
+    def flat(name: str, *leaves: Any) -> list:
+        with running_on(chosen or name), jax.enable_x64(x64):
+            return jax.tree.leaves(function(*structure.unflatten(leaves)))
 
-    likely = platform_name()
-    traced, shapes = jax.make_jaxpr(partial(version, likely), return_shape=True)(*leaves)
-
-    def later(name: str) -> Callable[..., list]:
-        def flat(*leaves: Any) -> list:
-            return jax.tree.leaves(version(name, *leaves))
-
-        return partial(_deferred.bind, function=flat, types=tuple(traced.out_avals))
-
-    versions = {name: later(name) for name in PLATFORMS} | {likely: jaxpr_as_fun(traced)}
-    found = lax.platform_dependent(
-        *leaves, cpu=versions["cpu"], tpu=versions["tpu"], default=versions["gpu"]
-    )
-    return jax.tree.structure(shapes).unflatten(found)
+    mesh = max((jax.typeof(leaf).sharding.mesh for leaf in leaves), key=lambda mesh: not mesh.empty)
+    like = jax.core.ShapedArray((), bool, sharding=jax.NamedSharding(mesh, jax.P()))
+    types = tuple(like.update(shape=x.shape, dtype=x.dtype) for x in jax.tree.leaves(shapes))
+    return jax.tree.structure(shapes).unflatten(_deferred.bind(*leaves, function=flat, types=types))

@@ -120,7 +120,9 @@ def _numbers(*trees: Any) -> int:
 
 
 def _size(jaxpr: Any) -> int:
-    return len(jaxpr.eqns) + sum(map(_size, subjaxprs(jaxpr)))
+    # What `when_lowered` hides is about as large as an update with all its remedies.
+    hidden = 3000 * sum(eqn.primitive.name == "jaxblr_deferred" for eqn in jaxpr.eqns)
+    return len(jaxpr.eqns) + hidden + sum(map(_size, subjaxprs(jaxpr)))
 
 
 def _keep_within_bounds(jitted: Any, size: int) -> None:

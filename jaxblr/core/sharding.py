@@ -12,9 +12,7 @@ import jax
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec, auto_axes
-
-from jaxblr.core.platforms import when_lowered
+from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionSpec, auto_axes
 
 Result = TypeVar("Result")
 
@@ -82,22 +80,29 @@ def _with_automatic_axes(function: Callable[..., Result], arrays: list) -> Resul
             names.append(name)
         return NamedSharding(like.sharding.mesh, PartitionSpec(*names))
 
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
         plain = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in arrays]
         shardings = jax.tree.map(placed, jax.eval_shape(function, *plain))
     with jax.sharding.use_abstract_mesh(like.sharding.mesh):
         return auto_axes(function, out_sharding=shardings)(*arrays)
 
 
-def split_over_devices(function: Callable[..., Result], batch: tuple, *args: Any) -> Result:
+def automatic_mesh(*args: Any) -> AbstractMesh | None:
+    """The mesh on which these arrays lie, if it has automatic axes."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+    return next((mesh for mesh in meshes if mesh.auto_axes), None)
+
+
+def split_over_devices(
+    function: Callable[..., Result], shapes: Result, batch: tuple, *args: Any
+) -> Result:
     """`function(*args)`, where each device of an automatic mesh takes its own part of the batch.
 
     Left to itself, the compiler gathers all the data for a loop over chunks, and holds a vote among
-    the devices for each branch. All arrays have the batch's rank, and broadcast to it.
+    the devices for each branch. All arrays have the batch's rank, and broadcast to it. So do the
+    `shapes` of the results.
     """
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
-    mesh = next((mesh for mesh in meshes if mesh.auto_axes), None)
-    if mesh is None:
+    if (mesh := automatic_mesh(args)) is None:
         return function(*args)
     names, axis, left = list(mesh.auto_axes), None, None
     while names and axis is None:
@@ -110,9 +115,6 @@ def split_over_devices(function: Callable[..., Result], batch: tuple, *args: Any
     def spec(leaf: Any) -> PartitionSpec:
         return PartitionSpec(*[None] * axis, tuple(names) if leaf.shape[axis] > 1 else None)
 
-    shapes = jax.eval_shape(function, *args)
     in_specs, out_specs = jax.tree.map(spec, (args, shapes))
     options = {"mesh": mesh, "axis_names": frozenset(names), "check_vma": False}
-    split = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, **options)
-    # While a `vmap` over an explicit axis is traced, JAX lets no `shard_map` use that axis.
-    return when_lowered(split, shapes, *args)
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, **options)(*args)

@@ -8,22 +8,31 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxblr.core.batching import Window, at_most, batchwise, chunk_elements, is_symbolic, with_rank
-from jaxblr.core.platforms import on_its_platform
+from jaxblr.core.batching import (
+    Shape,
+    Window,
+    at_most,
+    batchwise,
+    chunk_elements,
+    is_symbolic,
+    with_rank,
+)
 from jaxblr.core.rows import Rows
-from jaxblr.linalg.batches import Attempt, Batch, Remedy, is_small
+from jaxblr.linalg.batches import Attempt, Batch, Remedy
 from jaxblr.linalg.derivative import Stack, Worth, differentiable
 from jaxblr.linalg.merging import fold_few, merge_triangles
 from jaxblr.linalg.orthogonal import fold_block, fold_qr, qr_block
-from jaxblr.linalg.solve import Solution, solve_whole, with_batch_axes
+from jaxblr.linalg.solve import Solution, solution_shapes, solve_whole, with_batch_axes
 from jaxblr.linalg.source import Source
 from jaxblr.linalg.triangle import (
     Triangle,
+    batch_axes,
     broadcast,
     discount,
     map_parts,
     regular,
     with_batch_rank,
+    with_shapes,
 )
 
 # Up to this many rows are reflected straight into the triangle.
@@ -66,16 +75,18 @@ def _as_returned(
 
 @cache
 def _absorber(final: bool) -> Stack:
-    def whole(base: Triangle, rows: Rows) -> tuple[Triangle, Solution]:
-        batch = Batch(base, rows, final)
-        return batch.restore(batch.complete())[:2]
-
     def fold(base: Triangle, rows: Rows) -> tuple[Triangle, Solution]:
         if is_symbolic(*(x.size for x in jax.tree.leaves((base, rows)))):
             return _of_any_size(regular(base), rows)
-        return whole(base, rows) if is_small(base, rows) else on_its_platform(whole, base, rows)
+        batch = Batch(base, rows, final)
+        return batch.restore(batch.complete())[:2]
 
-    many = batchwise(fold, lambda _, rows: rows.X.ndim - 2)
+    def shapes(base: Triangle, rows: Rows) -> tuple[Shape, tuple[Triangle, Solution]]:
+        design, batch = batch_axes(base, rows.design_shape, rows.batch_shape)
+        triangle = with_shapes(base, design, batch)
+        return batch, (triangle, solution_shapes(triangle))
+
+    many = batchwise(fold, shapes)
 
     def stack(base: Triangle, rows: Rows) -> tuple[Triangle, Solution | None]:
         few = at_most(rows.X.shape[-2], FEW_ROWS)

@@ -38,7 +38,7 @@ from jaxblr.linalg.polishing import needs_polish, polish
 from jaxblr.linalg.solve import Solution, solve_whole
 from jaxblr.linalg.source import Source, picked
 from jaxblr.linalg.summing import Fused, Summer, in_tiles, segment
-from jaxblr.linalg.triangle import Shifts, Triangle, broadcast, regular
+from jaxblr.linalg.triangle import Shifts, Triangle, batch_axes, broadcast, regular
 
 # Up to this many numbers, QR alone is the quickest method to run, and by far to compile.
 SMALL = 2**14
@@ -77,14 +77,6 @@ def is_mid_stream(count: Any, rows: int) -> Any:
     return count >= _STREAM * rows
 
 
-def is_small(base: Triangle, rows: Rows) -> bool:
-    (n, p), base = rows.X.shape[-2:], regular(base)
-    designs = jnp.broadcast_shapes(base.design_shape, rows.design_shape)
-    batch = jnp.broadcast_shapes(base.batch_shape, rows.batch_shape)
-    # Each call of LAPACK costs about as much as 64 rows.
-    return math.prod(designs) * (n + 64) * p + math.prod(batch) * n <= SMALL
-
-
 class Batch:
     """The work of one call, with the batch axes put in order: the designs, then their responses.
 
@@ -92,9 +84,8 @@ class Batch:
     """
 
     def __init__(self, base: Triangle, rows: Rows, final: bool) -> None:
-        base, self.final, self.small = regular(base), final, is_small(base, rows)
-        design = jnp.broadcast_shapes(base.design_shape, rows.design_shape)
-        batch = jnp.broadcast_shapes(base.batch_shape, rows.batch_shape, design)
+        design, batch = batch_axes(base, rows.design_shape, rows.batch_shape)
+        base, self.final = regular(base), final
         self._order = sorted(range(len(batch)), key=lambda axis: design[axis] == 1)
         own = sum(size != 1 for size in design)
         self.shape: Shape = tuple(design[axis] for axis in self._order[:own])
@@ -102,7 +93,9 @@ class Batch:
         self.base, self.rows = jax.tree.map(self._arrange, (base, rows))
         self.designs, self.responses = math.prod(self.shape), math.prod(self._shared)
         self.n, self.p = rows.X.shape[-2:]
-        self.by_gram = self.responses == 1 and not self.small
+        # Each call of LAPACK costs about as much as 64 rows.
+        small = self.designs * ((self.n + 64) * self.p + self.n) <= SMALL
+        self.by_gram = self.responses == 1 and not small
         self.fused = self.by_gram and self.p <= platform().fused_columns and self.n >= 8
         # Only a small share of a large input is ever copied at once.
         numbers = self.designs * self.n * (self.p + self.responses)

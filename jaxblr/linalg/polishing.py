@@ -28,8 +28,7 @@ def polish(
     base: Triangle, source: Source, triangle: Triangle, solution: Solution, room: int
 ) -> tuple[Triangle, Solution]:
     """The `triangle` of `source` under `base`, and its `solution`, both made better."""
-    factor, x_shift = triangle.sums.factor, triangle.x_shift
-    shifted = shifted_solution(triangle, solution.coefficients)
+    x_shift, shifted = triangle.x_shift, shifted_solution(triangle, solution.coefficients)
     prior = in_columns(base, shifts(triangle))
     prior_misfit, prior_rows = prior.target - matvec(prior.factor, shifted), as_given(base).factor
     block = max(1, min(source.length, room // (source.count * base.columns)))

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxblr.core.batching import (
+    Shape,
     Window,
     aligned,
     at_most,
@@ -27,7 +28,15 @@ from jaxblr.linalg.kernels.substitution import (
     solve_rows,
     variances,
 )
-from jaxblr.linalg.triangle import Triangle, is_first, regular, shift_rows, with_batch_rank
+from jaxblr.linalg.triangle import (
+    Triangle,
+    batch_axes,
+    is_first,
+    regular,
+    shift_rows,
+    with_batch_rank,
+    with_shapes,
+)
 
 
 class Solution(NamedTuple):
@@ -206,6 +215,13 @@ def solve(triangle: Triangle, known: Solution | None = None) -> Solution:
     return with_batch_axes(found, rank, len(triangle.design_shape))
 
 
+def solution_shapes(triangle: Triangle) -> Solution:
+    """The shapes and types of a triangle's solution, with no values."""
+    sums = triangle.sums
+    like = sums.target, triangle.x_shift, *[sums.count] * 2, *[sums.residual] * 3
+    return Solution(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like))  # type: ignore[arg-type]
+
+
 def with_batch_axes(solution: Solution, rank: int, design_rank: int) -> Solution:
     """Set the number of batch axes, by adding or dropping leading axes of length one."""
     axes = rank + 1, design_rank + 1, design_rank, design_rank, rank, rank, rank
@@ -258,4 +274,9 @@ def _in_chunks(triangle: Triangle) -> Solution:
     return jax.tree.map(lambda part: part.reshape(batch + part.shape[1:]), found)
 
 
-_solve_in_chunks = batchwise(_in_chunks, lambda triangle: triangle.y_shift.ndim)
+def _shapes(triangle: Triangle) -> tuple[Shape, Solution]:
+    design, batch = batch_axes(triangle)
+    return batch, solution_shapes(with_shapes(triangle, design, batch))
+
+
+_solve_in_chunks = batchwise(_in_chunks, _shapes)

@@ -229,12 +229,30 @@ def broadcast(triangle: Triangle, design: Shape, batch: Shape) -> Triangle:
     return map_parts(spread, triangle)
 
 
+def batch_axes(triangle: Triangle, design: Shape = (), batch: Shape = ()) -> tuple[Shape, Shape]:
+    """What the design's parts broadcast to, with `design`; and all parts, with `batch` too."""
+    shapes = {True: [design], False: [batch]}
+    for part, core, kind in zip(
+        *map(jax.tree.leaves, (triangle, _CORE_RANK, _OF_DESIGN)), strict=True
+    ):
+        shapes[kind].append(part.shape[: part.ndim - core])
+    design = jnp.broadcast_shapes(*shapes[True])
+    return design, jnp.broadcast_shapes(design, *shapes[False])
+
+
 def regular(triangle: Triangle) -> Triangle:
     """One shape for the design's parts and one for the others. `vmap` may map only some of them."""
-    shapes: dict[bool, list[Shape]] = {True: [], False: []}
-    map_parts(lambda x, core, kind: shapes[kind].append(x.shape[: x.ndim - core]), triangle)  # type: ignore[arg-type,return-value]
-    design = jnp.broadcast_shapes(*shapes[True])
-    return broadcast(triangle, design, jnp.broadcast_shapes(design, *shapes[False]))
+    return broadcast(triangle, *batch_axes(triangle))
+
+
+def with_shapes(triangle: Triangle, design: Shape, batch: Shape) -> Triangle:
+    """The shapes and types that `broadcast` would give, with no values."""
+
+    def shape(part: Array, core: int, of_design: bool) -> Any:
+        lead = design if of_design else batch
+        return jax.ShapeDtypeStruct(lead + part.shape[part.ndim - core :], part.dtype)
+
+    return map_parts(shape, triangle)
 
 
 def astype(triangle: Triangle, dtype: Any) -> Triangle:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxblr.core.batching import with_rank
 from jaxblr.core.platforms import platform
+from jaxblr.core.programs import compiled
 from jaxblr.mcmc.chains import Advance
 from jaxblr.mcmc.fitting import fit_frame
 from jaxblr.mcmc.frame import Frame
@@ -108,7 +109,7 @@ class IndependenceProposal(NamedTuple):
         return (log_proposal(z, len(z)) - self.frame.forward(z)[1])[0]
 
 
-@jax.jit
+@compiled()
 def independence_proposal(density: LogDensity) -> IndependenceProposal:
     """A proposal for `metropolis_step`: the conjugate posterior with the prior taken in.
 

@@ -115,22 +115,15 @@ def run_mcmc(
         return draws
     rows = (None,) * 4 if getattr(prior, "row_precision", None) is None else data
 
-    def again(carry: tuple) -> tuple:
-        later = _program(_next_pass, short and not traced)
-        return later(key, sampler, *carry, settings, False if traced else shown, *rows)
-
     carry = draws, extra, np.int32(0)
     if traced:
-
-        def remaining() -> Draws:
-            return lax.while_loop(lambda carry: carry[1].any(), again, carry)[0]
-
-        return remaining() if _in_unison(sampler) else one_at_a_time(remaining)
+        return _remaining_passes(key, sampler, carry[0], extra, settings, *rows)
     # From Python, the later passes are compiled and run only if some data set needs them.
     label = sampler.pace.label
     while needed := int(np.count_nonzero(carry[1])):
         with reporting(label, -(-needed // _group(sampler, draws, settings)), bool(shown)):
-            carry, label = jax.block_until_ready(again(carry)), "thinning further"
+            carry = _program(_next_pass, short)(key, sampler, *carry, settings, shown, *rows)
+            carry, label = jax.block_until_ready(carry), "thinning further"
     return carry[0]
 
 
@@ -267,6 +260,21 @@ def _next_pass(
     retries = settings.method == "auto" and settings.could_converge and not settings.resumed
     extra = jnp.where(retries & (attempt + 1 < pace.attempts), _further(draws, extra, pace), 0)
     return _rebatch(draws, (total,), batch), extra, attempt + 1
+
+
+@compiled("settings")
+def _remaining_passes(
+    key: PRNGKeyArray, sampler: Sampler, draws: Draws, extra: Array, settings: Settings, *rows: Any
+) -> Draws:
+    """All later passes as one loop, for a caller who cannot look at which are needed."""
+
+    def again(carry: tuple) -> tuple:
+        return _next_pass(key, sampler, *carry, settings, False, *rows)
+
+    def remaining() -> Draws:
+        return lax.while_loop(lambda carry: carry[1].any(), again, (draws, extra, jnp.int32(0)))[0]
+
+    return remaining() if _in_unison(sampler) else one_at_a_time(remaining)
 
 
 def _further(draws: Draws, extra: Array, pace: Pace) -> Int[Array, " total"]:

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxblr.core.batching import (
+    Shape,
     Window,
     at_most,
     batchwise,
@@ -231,15 +232,20 @@ def _refit(
     return lax.while_loop(lambda carry: carry[0].any(), step, (left, loc, scale))[1:]
 
 
+def _shapes(fit: _Fit) -> tuple[Shape, Any]:
+    """Of the batch, and of what `_predictives` gives."""
+    batch = jnp.broadcast_shapes(*(x.shape[: fit.rows.y.ndim - 1] for x in jax.tree.leaves(fit)))
+    of_rows = jax.ShapeDtypeStruct((*batch, fit.rows.X.shape[-2]), fit.rows.X.dtype)
+    return batch, (of_rows, of_rows, jax.ShapeDtypeStruct(batch, bool))
+
+
 @cache
 def _predictives(as_errors: bool, refit: bool) -> Callable[[_Fit], tuple[Array, Array, Array]]:
     """Gives locations, scales, and the data sets in which the one fit marked a row."""
 
     def of_batch(fit: _Fit) -> tuple[Array, Array, Array]:
         floor, (n, p) = float(jnp.finfo(fit.posterior.dtype).eps) ** 0.2, fit.rows.X.shape[-2:]
-        batch = jnp.broadcast_shapes(
-            *(x.shape[: fit.rows.y.ndim - 1] for x in jax.tree.leaves(fit))
-        )
+        batch = _shapes(fit)[0]
         if 0 in (*batch, n):
             return *[jnp.zeros((*batch, n), fit.rows.X.dtype)] * 2, jnp.zeros(batch, bool)
 
@@ -256,7 +262,7 @@ def _predictives(as_errors: bool, refit: bool) -> Callable[[_Fit], tuple[Array, 
             loc, scale = _refit(fit, as_errors, batch, marked, loc, scale)
         return loc.reshape(*batch, n), scale.reshape(*batch, n), marked.reshape(batch)
 
-    predictives = jax.custom_jvp(batchwise(of_batch, lambda fit: fit.rows.y.ndim - 1))
+    predictives = jax.custom_jvp(batchwise(of_batch, _shapes))
 
     @predictives.defjvp
     def rule(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
