@@ -40,7 +40,7 @@ def unoptimised(monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     jax.config.update("jax_disable_most_optimizations", True)
     yield
-    jax.config.update("jax_disable_most_optimizations", False)  #
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ def is_precise(
     noise = 2 * info.eps * terms
     tilt = 8 * info.eps * condition * jnp.sqrt(residual / jnp.maximum(df, 1))
     # `polish` leaves a share of the tilt, which is as large as the factor's own error.
-    moved = jnp.hypot(noise, jnp.where(polished == 1, 2 * info.eps * condition, 1) * tilt)
+    moved = jnp.maximum(noise, jnp.where(polished == 1, 2 * info.eps * condition, 1) * tilt)
     mean_ok = (moved**2 <= 0.01 * variance) | (moved <= tolerance)
     mean_ok &= ~is_singular(condition)
     if sigma2 is not None:

@@ -2,8 +2,15 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxblr as blr
 
 SETUP = """
 import json, time
@@ -75,4 +82,18 @@ def cold(small):
             print(f"  {name:40} {min(seconds):.2f} s", flush=True)
 
 
-JOBS = [cold]
+def shapes(small):
+    """What one process holds after `update`, `loo` and `predict` on many different shapes."""
+    rng, most = np.random.default_rng(0), 0
+    for k in range(3 if small else 1000):
+        # One in ten is a batch that is too large to pad.
+        n, p = 30 + k, rng.integers(1, 9)
+        X = rng.normal(size=(*[300] * (k % 10 == 9), n, p)).astype("f")
+        y, prior = X.sum(-1) + rng.normal(size=X.shape[:-1]).astype("f"), blr.reference_prior(p)
+        jax.block_until_ready((blr.predict(blr.update(prior, X, y), X), blr.loo(prior, X, y)))
+        most = max(most, len(Path("/proc/self/maps").read_text().splitlines()))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"  {k + 1} shapes: at most {most:,} memory maps and {peak:.2f} GB")
+
+
+JOBS = [cold, shapes]

@@ -1,5 +1,7 @@
 """Broadcasting, `vmap`, indexing and floating types."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -163,3 +165,19 @@ def test_solving_a_batch_again_and_again_does_not_hang():
     prior = blr.nig(np.full((701, 27), 3.0), np.ones((701, 27)), 1, 1, diagonal_V=True)
     for _ in range(500):
         assert_close(prior.mean, np.full((701, 27), 3.0))
+
+
+def test_arrays_of_format_1_open_and_take_more_rows():
+    X = np.column_stack([np.ones(6), np.arange(2001, 2007)])
+    y, prior = (
+        np.array([11.9, 10.3, 7.8, 6.2, 3.9, 2.1]),
+        (np.zeros(2), np.diag([1e30, 10]), 1.5, 1),
+    )
+    with np.load(Path(__file__).with_name("version_1.npz")) as stored:
+        belief = blr.NIG.from_arrays(stored)
+        for name, part in stored.items():
+            np.testing.assert_array_equal(belief.to_arrays()[name], part)
+    assert_same_belief(belief[1], dense_posterior(*prior, X, y))
+    assert_same_belief(
+        blr.update(belief, X, y)[1], dense_posterior(*prior, np.tile(X, (2, 1)), np.tile(y, 2))
+    )
