@@ -77,3 +77,11 @@ def test_frames_of_mixed_and_nullable_types(types, rng):
     assert_close(blr.predict(posterior, frame).loc, X @ np.linalg.lstsq(X, y)[0])
     gaps = frame.astype("Float64").mask(np.eye(9, 2) > 0)
     assert blr.status(blr.update(PRIOR, gaps, y)) == blr.Status.NONFINITE_INPUT
+
+
+def test_averaging_does_not_take_a_column_far_from_zero_for_a_constant(rng):
+    x = rng.normal(size=200)
+    X, y = np.stack([1e5 + x, 1e6 + x, 1e9 + x, 1e9 + 0 * x])[..., None], x + rng.normal(size=200)
+    found = blr.average_models(X, y, 1e6)
+    assert found.status.tolist() == [0, blr.Status.IMPRECISE, blr.Status.IMPRECISE, 0]
+    assert_close(found.mean[::3, 0], [np.polyfit(x, y, 1)[0], 0], 1e-3)

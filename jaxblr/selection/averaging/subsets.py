@@ -104,10 +104,14 @@ def centre_rows(rows: Rows) -> tuple[Centred, Int[Array, "*batch"]]:
     spread, info = squares[..., -1] + residual, jnp.finfo(dtype)
     norms = jnp.sqrt(nonzero(join(given[..., :-1], spread)))
     size = jnp.maximum(jnp.abs(root).max(-2), jnp.abs(pivot * (shift + offset)))
+    # A column that varies, but too little beside its size to count, must not pass for a constant.
+    resolution = info.eps if rows.X_low is None else 16 * info.eps**2
+    faint = is_deficient(given / squares) & (squares > resolution**2 * given)
     failures = (
         (~jnp.isfinite(sums.log_weight), Status.BAD_PRECISION),
         (~jnp.isfinite(given.max(-1) + residual), Status.NONFINITE_INPUT),
         (((size > 0) & (given * info.eps < info.tiny)).any(-1), Status.IMPRECISE),
+        (faint[..., :-1].any(-1), Status.IMPRECISE),
         ((sums.count < 2) | (spread <= info.eps**2 * given[..., -1]), Status.IMPROPER),
     )
     rest = residual / nonzero(spread), norms, shift, offset, pivot[..., 0] ** 2, sums.count
