@@ -127,6 +127,8 @@ def main(commit, pattern=""):
             ]
             before, now = map(min, zip(*turns, strict=True))
             print(f"{now / before:.2f} x {before * 1e3:8.3f} ms  {name}", flush=True)
+        for pool in workers.values():
+            pool.shutdown()
 
 
 if __name__ == "__main__":

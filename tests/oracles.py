@@ -56,7 +56,9 @@ def allowed_error(exact, X, y, eps):
     digits = 1e-4 * np.max(norms * np.abs(exact.mean) * ~ones) / np.maximum(norms, 1e-300)
     # An intercept is the mean of y less the other terms, and has their rounding.
     own = 16 * eps * (np.abs(y.mean()) + np.abs(X.mean(0) * exact.mean)[~ones].sum())
-    return np.maximum(0.1 * np.sqrt(exact.b / exact.a * np.diag(exact.V)), digits + own * ones)
+    # A constant y has no centred term and no spread, so allow the rounding of its rounding.
+    sigma = max(np.sqrt(exact.b / exact.a), 10 * eps**2 * np.linalg.norm(y))
+    return np.maximum(0.1 * sigma * np.sqrt(np.diag(exact.V)), digits + own * ones)
 
 
 def share_of_promise(mean, b, exact, X, y):

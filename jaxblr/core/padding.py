@@ -91,8 +91,8 @@ def padded(data: Data, least: int = 1) -> Data | None:
 
 
 @functools.lru_cache(256)
-def _first(rows: int, length: int) -> np.ndarray:
-    return np.arange(length) < rows
+def _first(rows: int, length: int) -> jax.Array:
+    return jax.device_put(np.arange(length) < rows)
 
 
 @compiled("rows", tiny=1024)

@@ -44,6 +44,10 @@ class Memoised:
 
     memo: Any = None
 
+    def numbers(self) -> int:
+        """About how many numbers the leaves hold."""
+        raise NotImplementedError
+
     def remembering(self, memo: Any) -> Any:
         object.__setattr__(self, "memo", memo)
         return self
@@ -106,7 +110,7 @@ def compiled(*static: str, tiny: int = 0, **jit_options: Any) -> Callable[[Funct
             if not from_python():
                 return launch(jitted, given, options)
             name = platform_name(*given)
-            is_tiny = tiny and name == "cpu" and _numbers(given, options) <= tiny
+            is_tiny = tiny and name == "cpu" and _numbers(*given, *options.values()) <= tiny
             with running_on(name):
                 return launch(hasty if is_tiny else jitted, given, options)
 
@@ -116,7 +120,15 @@ def compiled(*static: str, tiny: int = 0, **jit_options: Any) -> Callable[[Funct
 
 
 def _numbers(*trees: Any) -> int:
-    return sum([getattr(leaf, "size", 1) for leaf in jax.tree.leaves(trees)])
+    """About how many numbers some arguments hold. Flattening a belief takes microseconds."""
+    count = 0
+    for tree in trees:
+        tree = tree.tree if type(tree) is _WithMemo else tree
+        if isinstance(tree, Memoised):
+            count += tree.numbers()
+        elif tree is not None:
+            count += sum([getattr(leaf, "size", 1) for leaf in jax.tree.leaves(tree)])
+    return count
 
 
 def _size(jaxpr: Any) -> int:

@@ -111,6 +111,9 @@ class NIG(Memoised):
         value = jnp.where(sigma2 <= 0, -jnp.inf, value)
         return jnp.where(has_density(status, b, allow_improper), value, jnp.nan)
 
+    def numbers(self) -> int:
+        return triangles.size(self.triangle)
+
     def astype(self, dtype: Any) -> "NIG":
         """The same belief in another floating type."""
         if self.dtype == dtype:

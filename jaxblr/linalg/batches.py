@@ -54,10 +54,8 @@ class Remedy(IntFlag):
     REFINE = 1
     """A second pass, over the residuals of a close fit."""
     QR = 2
-    """Another factorisation, of columns that are too collinear for a Gram matrix."""
-    POLISH = 4
-    """Refinement in twice the precision, of columns that are too collinear for QR alone."""
-    MERGE = 8
+    """QR, and polishing if need be, for columns that were too collinear for the first method."""
+    MERGE = 4
     """The rows were factored alone, and are yet to join a much longer stream."""
 
 
@@ -167,7 +165,7 @@ class Batch:
             needs = jnp.broadcast_to(_needs(Remedy.MERGE, streaming), (sets.size, 1))
             if not self.by_gram:
                 triangle, solution = self._whole(sets, fold_qr(base, source, self.room))
-                needs |= _needs(Remedy.POLISH, needs_polish(self._base(sets), solution))
+                needs |= _needs(Remedy.QR, needs_polish(self._base(sets), solution))
                 return Attempt(triangle, solution, needs)
             rows, stride = source.read(), -(-self.n // pilot_size(self.rows))
             pilot = jax.tree.map(partial(picked, rows=range(0, self.n, stride)), _single(rows))
@@ -202,8 +200,6 @@ class Batch:
         results = _changing(attempt.triangle), attempt.solution
         if remedy is Remedy.QR:
             results = redo_where(needed, self._by_qr, results, self._group)
-        elif remedy is Remedy.POLISH:
-            results = revise_where(needed, self._polished, results, limit)
         else:
             results = revise_where(needed, refined, results, self.designs if fused else limit)
         return Attempt(_restored(results[0], attempt.triangle), results[1], needs)
@@ -216,22 +212,30 @@ class Batch:
         return revise_where(self._start(Window(0, self.designs))[1][:, 0], merged, results, limit)
 
     def _by_qr(self, sets: Array) -> tuple[Triangle, Solution]:
-        source = Source(self.rows, self.shape, sets)
+        base, source = self._base(sets), Source(self.rows, self.shape, sets)
         triangle, solution = self._whole(sets, fold_qr(self._start(sets)[0], source, self.room))
-        results, tilted = (_changing(triangle), solution), needs_polish(self._base(sets), solution)
+        results, tilted = (_changing(triangle), solution), needs_polish(base, solution)
 
         def polished() -> tuple[Triangle, Solution]:
-            return select(tilted, self._polished(sets, results), results)
+            return select(tilted, polish(base, source, *results, self.room), results)
 
         return lax.cond(tilted.any(), polished, lambda: results)
-
-    def _polished(self, sets: Selection, old: tuple[Triangle, Solution]) -> Any:
-        return polish(self._base(sets), Source(self.rows, self.shape, sets), *old, self.room)
 
     @property
     def _group(self) -> int:
         """How many hard designs to factor at once."""
         return -(-min(self.designs, 8 * max(1, self._tile()[1])) // 32)
+
+    def _judged_again(self, attempt: Attempt) -> Array:
+        """The `needs` of an attempt by QR, such that a step of a stream solves nothing."""
+        base = self._base(Window(0, self.designs))
+
+        def tilted() -> Array:
+            one = jax.tree.map(lambda leaf: leaf[:, :1], attempt.triangle)
+            return _needs(Remedy.QR, needs_polish(base, solve_whole(one)))
+
+        fresh = (base.sums.count == 0).any()
+        return lax.cond(fresh, tilted, lambda: jnp.zeros_like(attempt.needs))
 
     def complete(self) -> Attempt:
         """The first attempt and every remedy, with one look for hard designs, one for streams."""
@@ -254,7 +258,7 @@ class Batch:
             )
             found = found._replace(triangle=_restored(found.triangle, first.triangle))
         elif not self.final:
-            found = self.mend(found, Remedy.POLISH)
+            found = self.mend(found._replace(needs=self._judged_again(found)), Remedy.QR)
         return found if self.final else self.mend(found, Remedy.MERGE)
 
 

@@ -34,24 +34,22 @@ def centre(triangle: Triangle) -> Centre:
 
 
 def centre_of_rows(rows: Rows) -> Centre:
-    """Summed as distances from row 0, which centres a column far from zero to its last digit."""
-    axis = rows.y.ndim - 1
-    lead, anchored = rows.weigh(rows.X[..., 0]), (rows.X[..., 0, 0] == 1) & rows.present()[..., 0]
+    lead = rows.weigh(rows.X[..., 0])
     if not at_most(rows.X.shape[-2], FEW) and rows.X.shape[:-1] == rows.y.shape:
-        # One product compiles in a fraction of the time that three sums take.
-        A = join(rows.X, rows.y)
+        # Summed as distances from row 0, a column far from zero is centred to its last digit.
+        A, anchored = join(rows.X, rows.y), (rows.X[..., 0, 0] == 1) & rows.present()[..., 0]
         anchor = jnp.where(anchored[..., None] & ~is_first(A[..., 0, :]), A[..., 0, :], 0)
+        # One product compiles in a fraction of the time that three sums take.
         sums = einsum("...n,...nq->...q", lead, rows.weigh(A - anchor[..., None, :] * A[..., :1]))
         means = anchor + sums / nonzero(sums[..., :1])
         return Centre(sums[..., 0], means[..., :-1], means[..., -1])
+    weight = total(lead * lead)
 
-    def along(_: Any, x: Array, ones: Array, lead: Array, weight: Array, anchored: Array) -> Array:
-        anchor = jnp.where(anchored, lax.index_in_dim(x, 0, axis, False), 0)
-        distance = rows.weigh(x - jnp.expand_dims(anchor, axis) * ones)
-        return anchor + total(distance * lead, axis) / nonzero(weight)
+    def along(_: Any, x: Array, lead: Array, weight: Array) -> Array:
+        return total(rows.weigh(x) * lead, rows.y.ndim - 1) / nonzero(weight)
 
-    shared = {"ones": rows.X[..., 0], "lead": lead, "weight": total(lead**2), "anchored": anchored}
-    return Centre(shared["weight"], by_column(along, rows.X, **shared), along(0, rows.y, **shared))
+    x = by_column(along, rows.X, lead=lead, weight=weight)
+    return Centre(weight, x, along(False, rows.y, lead, weight))
 
 
 def pilot_size(rows: Rows) -> int:

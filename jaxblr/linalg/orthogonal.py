@@ -7,15 +7,24 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxblr.core.batching import Window, map_windows, take
+from jaxblr.core.batching import Window, is_symbolic, map_windows, take
 from jaxblr.core.floats import by_column, einsum, join, stack_rows, total, vector_of
 from jaxblr.core.platforms import platform
 from jaxblr.core.rows import Rows, shifted
-from jaxblr.linalg.centring import centre, centre_of_rows, centred_with, common_shifts, pilot_size
+from jaxblr.linalg.centring import (
+    centre,
+    centre_of_rows,
+    centred_with,
+    common_shifts,
+    guess_centre,
+    pilot_size,
+)
 from jaxblr.linalg.kernels.householder import thin_qr, triangularise
 from jaxblr.linalg.merging import merge_triangles, running_totals
 from jaxblr.linalg.source import Source
 from jaxblr.linalg.triangle import Sums, Triangle, broadcast, reshift
+
+_PILOT = 16
 
 
 def qr_block(columns: int) -> int:
@@ -61,10 +70,19 @@ def fold_qr(base: Triangle, source: Source, room: int) -> Triangle:
 
 def fold_block(base: Triangle, rows: Rows) -> Triangle:
     """One factorisation of the rows under `base`, for each response. Batch axes broadcast."""
-    base, p = centred_with(base, rows), base.columns
+    base, p = _centred(base, rows), base.columns
     earlier = join(base.sums.factor, base.sums.target)
     R = triangularise(_heavy_first(rows, rows.columns(base.x_shift, base.y_shift).mT, earlier))
     return _finish(base, rows, R[..., :p, :p], R[..., :p, p], R[..., p, p] ** 2)
+
+
+def _centred(base: Triangle, rows: Rows) -> Triangle:
+    """Where all rows weigh the same, a few spaced ones locate their centre."""
+    if rows.weights() is not None or is_symbolic(n := rows.X.shape[-2]) or n < 2 * _PILOT:
+        return centred_with(base, rows)
+    stride = n // _PILOT
+    pilot = rows.map(lambda part, axis: lax.slice_in_dim(part, 0, n, stride, part.ndim + axis))
+    return centred_with(base, pilot, guess_centre(pilot, stride))
 
 
 def _heavy_first(rows: Rows, new: Array, earlier: Array) -> Array:

@@ -83,6 +83,11 @@ def count(triangle: Triangle) -> Float[Array, "*design"]:
     return triangle.sums.count
 
 
+def size(triangle: Triangle) -> int:
+    """About how many numbers it holds."""
+    return 2 * (triangle.sums.factor.size + triangle.sums.target.size)
+
+
 def log_weight(triangle: Triangle) -> Float[Array, "*design"]:
     """Σ log wᵢ over the rows: NaN if a weight is not valid."""
     return triangle.sums.log_weight
