@@ -94,6 +94,7 @@ def in_blocks(gram: Float[Array, "c q q"], x_shift: Float[Array, "c p"]) -> Fact
 
     The columns that are done make room for the inverse, as in `_eliminate`.
     """
+    gram = lax.optimization_barrier(gram)
     p, rest, panels, corners = x_shift.shape[-1], gram, [], []
     size = even_size(p, _BLOCK)
     for start in range(0, p, size):
