@@ -33,14 +33,14 @@ def strict():
         yield
 
 
-@pytest.fixture
-def unoptimised(monkeypatch):
-    """Halve the time that compilation takes, for tests of logic and not of rounding or size."""
-    monkeypatch.setattr("jaxblr.mcmc.run._SHORT", 0)
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+@pytest.fixture(autouse=True)
+def little_optimisation(request, monkeypatch):
+    """Halve the time that compilation takes, unless a test is about rounding or size."""
+    quick = request.node.get_closest_marker("optimised") is None
+    if quick:
+        monkeypatch.setattr("jaxblr.mcmc.run._SHORT", 0)
+        monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    jax.config.update("jax_disable_most_optimizations", quick)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import pytest
 from benchmarks import h100
 
 pytest.importorskip("jax_cuda13_plugin")
+pytestmark = pytest.mark.optimised
 
 
 @pytest.mark.parametrize(

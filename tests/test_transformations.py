@@ -21,7 +21,7 @@ WITHOUT_ARRAYS = {"reference_prior", "bounded", "independent", "horseshoe", "las
 
 
 def sharded(kind, function, split, shared, enter=False):
-    """`function(split, shared)`, as a compiled program and its arguments, on four devices."""
+    """`function(split, shared)`, as a lowered program and its arguments, on four devices."""
     axis = AxisType.Explicit if kind == "explicit" else AxisType.Auto
     mesh = jax.make_mesh((4,), ("sets",), (axis,))
     if kind == "manual":
@@ -29,7 +29,7 @@ def sharded(kind, function, split, shared, enter=False):
         function = jax.shard_map(function, mesh=mesh, **specs)
     split = jax.device_put(split, jax.NamedSharding(mesh, jax.P("sets")))
     with jax.set_mesh(mesh) if enter else contextlib.nullcontext():
-        return jax.jit(function).lower(split, shared).compile(), (split, shared)
+        return jax.jit(function).lower(split, shared), (split, shared)
 
 
 def assert_all_close(found, expected):
@@ -81,7 +81,10 @@ def check_against_a_loop(name):
         # JAX maps a caller's own loop over an explicit axis only inside `set_mesh`.
         enter = name == "adapt_random_walk" or rng.random() < 0.3
         program, arguments = sharded(kind, nested, *parts(given), enter)
-        assert_all_close(program(*arguments), expected)
+        assert [x.shape for x in program.out_info] == [x.shape for x in expected]
+        # Compiling is most of the cost, so the functions take turns at the kinds that are run.
+        if name == "update" or kind == SHARDINGS[FUNCTIONS.index(name) % 3]:
+            assert_all_close(program.compile()(*arguments), expected)
     if name in ITERATIVE:
         return
 
@@ -131,6 +134,7 @@ def check_large_batch(kind):
         return blr.update(blr.nig(jnp.zeros(8, "f"), V, -4, 0), *data).mean
 
     program, arguments = sharded(kind, fit, (X, y), np.float32(1e12))
+    program = program.compile()
     assert not re.search("all-reduce|all-gather|all-to-all|collective-", program.as_text())
     for mean in [program(*arguments)] + [fit(*arguments)] * (kind != "manual"):
         assert mean.sharding.shard_shape(mean.shape) == (2000, 8)

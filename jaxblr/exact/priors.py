@@ -1,7 +1,9 @@
 """Conjugate priors."""
 
+import operator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -87,7 +89,17 @@ def _checked(triangle: triangles.Triangle, a: Array, flat: Array, valid: Array) 
 
 def reference_prior(p: int, *, dtype: Any = None) -> NIG:
     """The prior ∝ 1/σ² for p coefficients, under which every interval is the classical one."""
-    return nig(np.zeros(p, bool), np.inf, 0, 0, dtype=dtype)
+    if operator.index(p) < 1:
+        raise ValueError(f"a prior needs at least one coefficient, not {p}")
+    return _reference_prior(p=operator.index(p), dtype=dtype)
+
+
+@compiled("p", "dtype", tiny=64)
+def _reference_prior(p: int, dtype: Any) -> NIG:
+    """As constants, which take a third of the time of `nig` to compile."""
+    zero = np.zeros((), jax.dtypes.canonicalize_dtype(dtype or float))
+    shapes = jax.eval_shape(lambda: triangles.empty(p, zero.dtype))
+    return NIG(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), zero - p / 2, zero + p)
 
 
 def g_prior(

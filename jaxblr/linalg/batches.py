@@ -46,6 +46,8 @@ SMALL = 2**14
 _STREAM = 16
 # With at most this many rows, storing the factor is a large share of a fused update.
 _SHORT = 256
+# Under `jit`, the mere chance of polishing costs a pass over the results of every response.
+_MOST_POLISHED = 2**14
 
 
 class Remedy(IntFlag):
@@ -257,7 +259,7 @@ class Batch:
                 any_hard, mend_hard, first._replace(triangle=_changing(first[0]))
             )
             found = found._replace(triangle=_restored(found.triangle, first.triangle))
-        elif not self.final:
+        elif not self.final and self.responses <= _MOST_POLISHED:
             found = self.mend(found._replace(needs=self._judged_again(found)), Remedy.QR)
         return found if self.final else self.mend(found, Remedy.MERGE)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
@@ -180,7 +181,7 @@ def compare_models(scores: Sequence[LooScore]) -> Comparison:
         )
     batch_shape(**{f"model {k}": s.score.shape for k, s in enumerate(scores)})
     table, differs = _compare(*scores)
-    if not isinstance(differs, jax.core.Tracer) and differs.any():
+    if not isinstance(differs, jax.core.Tracer) and np.asarray(differs).any():
         *_, model, row = (int(k) for k in jnp.argwhere(differs, size=1)[0])
         raise ValueError(
             f"the models were fitted to different rows: row {row} of model {model} is not that "

@@ -11,8 +11,6 @@ import pytest
 pytest.importorskip("cyclopts")
 from jaxblr.cli import execute
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 CONFIGS = Path(__file__).parents[2] / "configs"
 FORMULA = "invest ~ value + capital"
 

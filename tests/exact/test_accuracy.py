@@ -17,6 +17,8 @@ from tests.oracles import (
     share_of_promise,
 )
 
+pytestmark = pytest.mark.optimised
+
 NIST = "Norris Pontius NoInt1 NoInt2 Filip Longley Wampler1 Wampler2 Wampler3 Wampler4 Wampler5"
 
 

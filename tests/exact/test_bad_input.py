@@ -13,8 +13,6 @@ from tests.oracles import (
     regression,
 )
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 N, P = 23, 3
 
 

@@ -144,6 +144,7 @@ def test_indexing_stops_at_the_end_and_arrays_round_trip(rng):
 
 
 @pytest.mark.parametrize(("n", "shared"), [(3, False), (13, False), (13, True)])
+@pytest.mark.optimised
 def test_every_member_of_a_large_batch_keeps_one_shift(n, shared, rng):
     # A shift that the compiler works out twice can round two ways, once in some thousands.
     count = 60_000

@@ -11,7 +11,7 @@ import jaxblr as blr
 from jaxblr.special.gamma import standard_gamma
 from tests.oracles import assert_close, regression
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
+pytestmark = pytest.mark.slow
 
 P = 3
 

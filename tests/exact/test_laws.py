@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,8 +13,6 @@ from tests.oracles import (
     random_prior,
     regression,
 )
-
-pytestmark = pytest.mark.usefixtures("unoptimised")
 
 N, P = 12, 3
 seeds = st.integers(0, 2**32 - 1)

@@ -10,8 +10,6 @@ from scipy import stats
 import jaxblr as blr
 from tests.oracles import assert_close, assert_same_belief, dense_posterior, regression
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def dense_evidence(V, X, y, w=1.0):
     """Under `nig(0, V, 2, 1)`."""

@@ -13,7 +13,7 @@ from jaxblr.interop.numpyro_adapters import NormalInverseGamma, collapsed_regres
 from tests.mcmc.oracles import nuts
 from tests.oracles import assert_close, dense_posterior, regression
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
+pytestmark = pytest.mark.slow
 
 PRIOR = np.zeros(2), 4 * np.eye(2), 3.0, 2.0
 

@@ -8,8 +8,6 @@ import jaxblr as blr
 az = pytest.importorskip("arviz")
 from jaxblr.interop.arviz import to_arviz  # noqa: E402
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def test_a_batch_of_draws_has_named_dimensions_and_the_likelihood_of_present_rows(rng, x64):
     X, y, precision = rng.normal(size=(3, 4, 2)), rng.normal(size=(3, 4)), rng.uniform(1, 2, 4)

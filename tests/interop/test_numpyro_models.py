@@ -12,7 +12,7 @@ import jaxblr as blr
 from jaxblr.interop.numpyro_models import independent_model, nig_model
 from tests.mcmc.oracles import KEY, approx, assert_moments, closed_form, nuts, simulate
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
+pytestmark = pytest.mark.slow
 
 BETA = np.array([0.3, 0.5])
 

@@ -8,7 +8,7 @@ import jaxblr as blr
 from jaxblr.mcmc import independence
 from tests.mcmc.oracles import KEY, least_p_value
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
+pytestmark = pytest.mark.slow
 
 SETS, DRAWS = 1000, 19
 

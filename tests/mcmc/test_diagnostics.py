@@ -7,8 +7,6 @@ from scipy import signal
 import jaxblr as blr
 from tests.mcmc.oracles import approx
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def autoregressive(rng, rho, shape=(4, 1001)):
     return signal.lfilter([np.sqrt(1 - rho**2)], [1, -rho], rng.normal(size=shape))

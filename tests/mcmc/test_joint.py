@@ -14,8 +14,6 @@ import jaxblr as blr
 from jaxblr.mcmc.walls import walls
 from tests.mcmc.oracles import approx, simulate
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 BETA, SIGMA = np.array([0.3, 0.5, 0.2]), 1.3
 AT = blr.Params(BETA, SIGMA**2)
 # The density of σ, as one of σ².

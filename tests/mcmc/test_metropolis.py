@@ -9,8 +9,6 @@ from scipy import stats
 import jaxblr as blr
 from tests.mcmc.oracles import KEY
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def normal(x):
     return -jnp.sum(x**2) / 2

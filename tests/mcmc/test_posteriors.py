@@ -118,7 +118,7 @@ def test_other_data_and_prior_values_compile_nothing_and_touch_no_neighbour(norm
         np.testing.assert_array_equal(draws.beta[k], normal_runs[name].beta)
 
 
-def test_a_positive_prior_given_as_a_function_truncates_the_posterior(rng, unoptimised):
+def test_a_positive_prior_given_as_a_function_truncates_the_posterior(rng):
     X, noise = simulate(rng, N, 2)[0], rng.normal(size=N)
     y = np.stack([X @ beta + noise for beta in ([1, 1], [0.1, -0.1], [6, -4])]).astype(np.float32)
     prior = blr.independent(lambda b: jnp.where(b > 0, -b, -jnp.inf), dist.Uniform(0.0, 4.0))
@@ -154,7 +154,7 @@ def test_a_heavy_tailed_prior_in_conflict_is_right_or_flagged(rng, as_on_a_gpu):
         np.testing.assert_allclose((columns(pick(draws, k)).mean(0) - mean) / std, 0, atol=0.15)
 
 
-def test_more_columns_than_rows_under_a_laplace_prior(rng, unoptimised):
+def test_more_columns_than_rows_under_a_laplace_prior(rng):
     X, y = simulate(rng, 5, 12)
     draws = blr.run_mcmc(KEY, blr.independent(dist.Laplace(), dist.Gamma(4.0, 4.0)), X, y)
     # A Laplace prior is a mixture of normals, given whose variances β integrates out.
@@ -172,7 +172,7 @@ def test_more_columns_than_rows_under_a_laplace_prior(rng, unoptimised):
     )
 
 
-def test_robust_errors_disown_a_cluster_of_high_leverage(rng, unoptimised):
+def test_robust_errors_disown_a_cluster_of_high_leverage(rng):
     x = np.append(rng.normal(size=N - 8), 12 + rng.normal(size=8) / 10)
     y = np.append(2 * x[:-8], np.full(8, -10.0)) + rng.normal(size=N) / 5
     prior = blr.independent(row_precision=dist.Exponential(1.0))

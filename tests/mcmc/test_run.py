@@ -14,8 +14,6 @@ import jaxblr as blr
 from jaxblr import Status
 from tests.mcmc.oracles import KEY, assert_moments, closed_form, simulate
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 LAPLACE = blr.independent(dist.Laplace(), dist.HalfNormal(5.0))
 
 

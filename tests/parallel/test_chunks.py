@@ -5,8 +5,6 @@ import pytest
 import jaxblr as blr
 from tests.oracles import assert_close, assert_same_belief, dense_posterior, regression
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 PRIOR = np.zeros(2), np.eye(2), 2.0, 1.0
 
 

@@ -5,7 +5,7 @@ from scipy import optimize, stats
 import jaxblr as blr
 from tests.oracles import assert_close, regression
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unoptimised")]
+pytestmark = pytest.mark.slow
 
 
 def test_ridge_finds_the_ratio_of_scikit_learn(dtype):

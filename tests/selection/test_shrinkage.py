@@ -151,7 +151,7 @@ def test_other_data_and_prior_values_compile_nothing_and_touch_no_neighbour():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["horseshoe", "lasso"])
-def test_agrees_with_nuts_on_the_reference_model(family, unoptimised):
+def test_agrees_with_nuts_on_the_reference_model(family):
     X, y, w, mask, scale, *_ = GOOD["precisions"]
     model = functools.partial(getattr(numpyro_models, f"{family}_model"), precision=w, mask=mask)
     found = nuts(model, getattr(blr, family)(scale), X, y, target_accept_prob=0.95)
@@ -166,7 +166,7 @@ def test_agrees_with_nuts_on_the_reference_model(family, unoptimised):
     ("family", "flat", "options"),
     [("horseshoe", 0, {}), ("lasso", 3, {"unpenalised": 3, "standardise": False})],
 )
-def test_calibration_with_more_columns_than_rows(family, flat, options, rng, unoptimised):
+def test_calibration_with_more_columns_than_rows(family, flat, options, rng):
     sets, n, p, scale = 400, 6, 10, 0.3
     X = rng.normal(size=(sets, n, p)) + rng.normal(size=(sets, n, 1))
     X[..., 0], X[..., 2] = 1, X[..., 1] + rng.normal(size=(sets, n)) / 10

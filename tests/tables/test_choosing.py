@@ -13,7 +13,6 @@ from jaxblr.tables import DataWarning, InputError
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::jaxblr.tables.DataWarning"),
-    pytest.mark.usefixtures("unoptimised"),
 ]
 DATA = Path(__file__).parents[2] / "configs" / "data"
 FORMULA = "invest ~ value + capital"

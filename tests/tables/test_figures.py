@@ -10,8 +10,6 @@ from scipy import stats
 import jaxblr as blr
 from jaxblr.tables import DataWarning, InputError
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 FORMULA = "y ~ x + z"
 
 

@@ -9,7 +9,6 @@ from jaxblr.tables.sampled import Sampled
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::jaxblr.tables.DataWarning"),
-    pytest.mark.usefixtures("unoptimised"),
 ]
 FORMULA = "y ~ x + z"
 

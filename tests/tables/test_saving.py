@@ -10,8 +10,6 @@ import pytest
 import jaxblr as blr
 from jaxblr.tables import InputError
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 HERE = Path(__file__).parent
 
 
