@@ -49,6 +49,12 @@ def argument(name, inputs):
     def density(position):
         return -jnp.sum((position - inputs["mean"]) ** 2)
 
+    def score(spread):
+        y, terms = inputs["y"], -((inputs["y"] / spread - inputs["X"][..., 0]) ** 2)
+        total, zero = terms.sum(-1), jnp.zeros(y.shape[:-1], jnp.int32)
+        rest = terms, terms, y > jnp.inf, zero, total, zero.astype(jnp.uint32), y
+        return blr.LooScore(total, total, zero + y.shape[-1], zero, *rest)
+
     makers = {
         **dict.fromkeys(["nig", "prior"], lambda: blr.nig(*of("mean", "V", "a", "b"))),
         **dict.fromkeys(["s", "t"], lambda: blr.compress(*of("X", "y"))),
@@ -63,7 +69,7 @@ def argument(name, inputs):
         "params": lambda: blr.Params(*of("beta", "sigma2")),
         "state": lambda: blr.metropolis_init(inputs["beta"], density),
         "density": lambda: blr.logdensity(*of("prior", "X", "y")),
-        "scores": lambda: [blr.loo_score(*of("prior", "X"), k * inputs["y"]) for k in (1, 2)],
+        "scores": lambda: [score(1), score(2)],
     }
     return makers[name]() if name in makers else inputs[name]
 

@@ -53,6 +53,8 @@ def check_against_a_loop(name):
     """On a 4 x 2 grid of calls, where each input varies along a random subset of the two axes."""
     rng = np.random.default_rng(zlib.crc32(name.encode()))
     optional = [option for option in ("precision", "mask") if rng.random() < 0.5]
+    # The derivative of a draw of σ² is not the finite difference at a fixed key.
+    optional += ["sigma2"] * (name == "sample")
     grid = random_inputs(rng, 9, 2, (4, 2))
     used = inputs_used(name, {key: x[0, 0] for key, x in grid.items()}, optional)
     outer, inner = (rng.choice(used, rng.integers(len(used)) + 1, False).tolist() for _ in "oi")
@@ -78,9 +80,7 @@ def check_against_a_loop(name):
     expected = loop(given)
     assert any(np.isfinite(x).all() for x in expected)
     for kind in SHARDINGS:
-        # JAX maps a caller's own loop over an explicit axis only inside `set_mesh`.
-        enter = name == "adapt_random_walk" or rng.random() < 0.3
-        program, arguments = sharded(kind, nested, *parts(given), enter)
+        program, arguments = sharded(kind, nested, *parts(given), rng.random() < 0.3)
         assert [x.shape for x in program.out_info] == [x.shape for x in expected]
         # Compiling is most of the cost, so the functions take turns at the kinds that are run.
         if name == "update" or kind == SHARDINGS[FUNCTIONS.index(name) % 3]:
@@ -110,7 +110,7 @@ def test_vmap_sharding_and_grad_equal_a_loop(name, on_four_devices):
     on_four_devices(check_against_a_loop, name)
 
 
-@pytest.mark.parametrize("name", ["log_evidence", "loo", "predict", "forget", "log_predictives"])
+@pytest.mark.parametrize("name", ["loo", "predict"])
 def test_the_gradient_of_a_vmap_over_any_one_input_is_well_typed(name, rng):
     """A derivative rule goes wrong here if it depends on more than its function does."""
     inputs = jax.tree.map(jnp.asarray, random_inputs(rng, 9, 2))

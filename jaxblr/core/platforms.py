@@ -29,13 +29,16 @@ class Platform(NamedTuple):
     eliminated_columns: int
     """Up to this many, one elimination runs on all data sets at once. Beyond, a library's does."""
     has_float64: bool
+    pins_layouts: bool = False
+    """Whether tiles are told to stay row-major, which an exported program cannot say."""
 
 
 PLATFORMS = {
     "cpu": Platform(2**20, 2**24, True, False, 0, 0, 40, True),
-    "gpu": Platform(2**26, 2**28, False, True, 64, 10, 0, True),
+    "gpu": Platform(2**26, 2**28, False, True, 64, 10, 0, True, True),
     "tpu": Platform(2**26, 2**28, False, True, 0, 0, 40, False),
 }
+PLATFORMS["exported gpu"] = PLATFORMS["gpu"]._replace(pins_layouts=False)
 
 running_on = jax.make_user_context(None)
 """`with running_on("gpu")` traces that platform's programs. It is a part of `jit`'s cache key."""
@@ -65,10 +68,12 @@ _deferred.def_abstract_eval(lambda *_, function, types: types)
 
 
 def _lower(name: str, context: Any, *leaves: Any, function: Callable, types: tuple) -> Any:
+    if name == "gpu" and context.module_context.lowering_parameters.for_export:
+        name = "exported gpu"
     return mlir.lower_fun(partial(function, name))(context, *leaves)
 
 
-for _name in PLATFORMS:
+for _name in ("cpu", "gpu", "tpu"):
     mlir.register_lowering(_deferred, partial(_lower, _name), None if _name == "gpu" else _name)
 
 

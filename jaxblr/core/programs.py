@@ -1,7 +1,7 @@
 """`jit` as this package uses it: any kind of array, any mesh, and a bounded number of programs."""
 
 import functools
-from collections import Counter
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -18,7 +18,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # On a CPU, a program holds a memory map for every few of its operations, and Linux ends a process
 # at 65,530 maps. The programs that are kept have at most this many operations between them.
 _MOST_OPERATIONS = 60_000
-_operations: Counter[Any] = Counter()
+# The count for each jitted function, from the least recently called to the most.
+_operations: OrderedDict[Any, int] = OrderedDict()
 
 # No optimisation by LLVM, and an order of kernels that spares waking a second thread.
 _HASTE = {
@@ -97,6 +98,8 @@ def compiled(*static: str, tiny: int = 0, **jit_options: Any) -> Callable[[Funct
 
         def launch(jitted: Any, args: list, options: dict) -> Any:
             result = jitted(*args, **options)
+            if jitted in _operations:
+                _operations.move_to_end(jitted)
             if traces:
                 traces.clear()
                 _keep_within_bounds(jitted, _size(jitted.trace(*args, **options).jaxpr))
@@ -138,15 +141,11 @@ def _size(jaxpr: Any) -> int:
 
 
 def _keep_within_bounds(jitted: Any, size: int) -> None:
-    """Count a new program, and drop all those of the function that holds most, if there is need."""
+    """Count a new program, and if there is need drop those of the least recently used functions."""
     # Even the least program costs about as much as this many operations.
-    _operations[jitted] += size + 50
-    while _operations.total() > _MOST_OPERATIONS:
-        ((largest, held),) = _operations.most_common(1)
-        if largest is jitted and held == size + 50:
-            break
-        largest.clear_cache()
-        del _operations[largest]
+    _operations[jitted] = _operations.get(jitted, 0) + size + 50
+    while sum(_operations.values()) > max(_MOST_OPERATIONS, size + 50):
+        _operations.popitem(last=False)[0].clear_cache()
 
 
 def exportable(cls: type) -> Any:

@@ -228,16 +228,22 @@ class Batch:
         """How many hard designs to factor at once."""
         return -(-min(self.designs, 8 * max(1, self._tile()[1])) // 32)
 
-    def _judged_again(self, attempt: Attempt) -> Array:
-        """The `needs` of an attempt by QR, such that a step of a stream solves nothing."""
+    def _polished(self, attempt: Attempt) -> Attempt:
+        """An attempt by QR, polished where it needs that. A step of a stream solves nothing."""
         base = self._base(Window(0, self.designs))
 
         def tilted() -> Array:
             one = jax.tree.map(lambda leaf: leaf[:, :1], attempt.triangle)
-            return _needs(Remedy.QR, needs_polish(base, solve_whole(one)))
+            return needs_polish(base, solve_whole(one))[:, 0]
+
+        def better(sets: Window, old: tuple[Triangle, Solution]) -> tuple[Triangle, Solution]:
+            source = Source(self.rows, self.shape, sets)
+            return polish(self._base(sets), source, old[0], solve_whole(old[0]), self.room)
 
         fresh = (base.sums.count == 0).any()
-        return lax.cond(fresh, tilted, lambda: jnp.zeros_like(attempt.needs))
+        needed = lax.cond(fresh, tilted, lambda: jnp.zeros(self.designs, bool))
+        results = revise_where(needed, better, attempt[:2], max(1, self._tile()[1]))
+        return Attempt(*results, attempt.needs)
 
     def complete(self) -> Attempt:
         """The first attempt and every remedy, with one look for hard designs, one for streams."""
@@ -260,7 +266,7 @@ class Batch:
             )
             found = found._replace(triangle=_restored(found.triangle, first.triangle))
         elif not self.final and self.responses <= _MOST_POLISHED:
-            found = self.mend(found._replace(needs=self._judged_again(found)), Remedy.QR)
+            found = self._polished(found)
         return found if self.final else self.mend(found, Remedy.MERGE)
 
 

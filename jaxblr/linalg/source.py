@@ -18,7 +18,7 @@ from jaxblr.core.rows import Rows
 
 def row_major(tile: Array) -> Array:
     """On a GPU, keep a kernel's wish for another layout from transposing the whole input."""
-    if not platform().fused_columns:
+    if not platform().pins_layouts:
         return tile
     return with_layout_constraint(tile, Layout(tuple(range(tile.ndim))))
 

@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from jaxblr.core.batching import aligned, select
 from jaxblr.core.floats import diagonal, einsum
 from jaxblr.core.platforms import platform
+from jaxblr.core.sharding import ignoring_mesh
 from jaxblr.linalg.kernels.substitution import solve_rows
 from jaxblr.mcmc.chains import Advance, piecewise, stepwise
 from jaxblr.mcmc.frame import product
@@ -258,14 +259,27 @@ def adapt_random_walk(
     True
     """
     flat, unravel = ravel_pytree(metropolis_init(position, logdensity_fn).position)
-    kernel = Kernel(lambda x: jnp.asarray(logdensity_fn(unravel(x[:, 0])), flat.dtype)[None], False)
     steps, thin = 3000 * len(flat) if num_steps is None else num_steps, len(flat)
     if steps < 48 * thin:
         raise ValueError(f"num_steps must be at least {48 * thin} here, not {steps}")
-    draws = steps // (12 * thin)
-    advance = local_moves(kernel, 12 * draws, thin)
-    start = Adapting(kernel.at(flat[:, None]), kernel.first_tuning(thin, flat.dtype), jnp.int32(0))
-    keys = jax.random.split(key, 12)
-    end, _ = lax.scan(lambda at, key: (advance(key, at, draws)[0], None), start, keys)
-    state = metropolis_init(unravel(end.walkers.position[:, 0]), logdensity_fn)
-    return state, end.tuning.step * end.tuning.factor
+    # What the density closes over may be sharded, and so must become an argument.
+    traced = jax.make_jaxpr(lambda x: jnp.asarray(logdensity_fn(unravel(x)), flat.dtype))(flat)
+
+    def warm_up(key: PRNGKeyArray, flat: Array, closed_over: list) -> tuple[Array, Array]:
+        def density(x: Array) -> Array:
+            return jax.core.eval_jaxpr(traced.jaxpr, closed_over, x[:, 0])[0][None]
+
+        kernel, draws = Kernel(density, False), steps // (12 * thin)
+        advance, tuning = (
+            local_moves(kernel, 12 * draws, thin),
+            kernel.first_tuning(thin, flat.dtype),
+        )
+        start, keys = (
+            Adapting(kernel.at(flat[:, None]), tuning, jnp.int32(0)),
+            jax.random.split(key, 12),
+        )
+        end, _ = lax.scan(lambda at, key: (advance(key, at, draws)[0], None), start, keys)
+        return end.walkers.position[:, 0], end.tuning.step * end.tuning.factor
+
+    flat, factor = ignoring_mesh(warm_up, key, flat, list(traced.consts))
+    return metropolis_init(unravel(flat), logdensity_fn), factor

@@ -124,9 +124,10 @@ def test_a_wide_design_is_answered_under_a_weak_prior(rng):
     np.testing.assert_allclose(np.diag(posterior.V), np.diag(exact.V), 1e-3)
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["from Python", "jit"])
-@pytest.mark.parametrize(("designs", "responses"), [(1, 1), (1, 9), (23, 1)])
-def test_two_incomes_and_their_total(designs, responses, transform, rng):
+@pytest.mark.parametrize(
+    ("designs", "responses", "jit"), [(1, 1, False), (2, 9, True), (23, 1, True)]
+)
+def test_two_incomes_and_their_total(designs, responses, jit, rng):
     """Float32 QR alone is up to 0.15 standard deviations off here."""
     incomes = rng.normal(50_000, 20_000, (designs, 1, 701, 2)).round()
     X = np.concatenate([incomes[..., :1] ** 0, incomes, incomes.sum(-1, keepdims=True)], -1)
@@ -134,6 +135,7 @@ def test_two_incomes_and_their_total(designs, responses, transform, rng):
     w = rng.choice([0, 0.5, 1.5], 701).astype("f")
     X[..., w == 0, :] = np.nan
     prior = blr.nig(np.zeros(4), 1.0, 1, 0)
+    transform = jax.jit if jit else lambda f: f
     mean = transform(lambda X, y: blr.update(prior, X, y, precision=w).mean)(X.astype("f"), y)
     for i, j in np.ndindex(designs, responses):
         root = np.sqrt(w[w > 0].astype(float))

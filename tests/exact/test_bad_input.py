@@ -45,6 +45,7 @@ def test_each_fault_is_named_and_stays_in_its_data_set(rng, dtype):
     X[6, :, 2], X[7, :, 2] = 0.3 * X[6, :, 1], 7.3
     X[8, :, 1] -= 20
     X[8, :, 2] = X[8, :, 1] + 60 * np.finfo(dtype).eps * rng.normal(size=N)
+    y[8] += 1e3 * (X[8, :, 2] - X[8, :, 1]) / np.finfo(dtype).eps
     posterior = blr.update(prior, X, y, precision=w)
     assert [Status(int(code)).name for code in blr.status(posterior)] == [
         *("OK", "NONFINITE_INPUT", "NONFINITE_INPUT", "BAD_PRECISION", "BAD_PRECISION"),

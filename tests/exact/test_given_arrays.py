@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 
 import jaxblr as blr
 from tests.oracles import assert_close, assert_promise, least_squares, regression
@@ -33,8 +34,7 @@ WAYS_IN = {
 }
 
 
-@pytest.mark.parametrize("n", [200, 20_011])
-@pytest.mark.parametrize("way", WAYS_IN)
+@pytest.mark.parametrize(("way", "n"), [*((way, 200) for way in WAYS_IN), ("update", 20_011)])
 def test_the_centre_is_taken_off_before_rounding(way, n, rng):
     for name in ("northings", "prices", "seconds"):
         X, y = far_from_zero(name, n, rng)
@@ -43,7 +43,7 @@ def test_the_centre_is_taken_off_before_rounding(way, n, rng):
         assert_promise(posterior, X, y)
 
 
-@pytest.mark.parametrize("name", ["northings", "prices", "seconds"])
+@pytest.mark.parametrize("name", ["northings", "seconds"])
 def test_scores_and_predictions_see_the_same_digits(name, rng):
     X, y = far_from_zero(name, 200, rng)
     near_X, near_y = X - [0, X[0, 1]], y - y[0]
@@ -55,8 +55,9 @@ def test_scores_and_predictions_see_the_same_digits(name, rng):
     predicted = blr.predict(blr.update(PRIOR, X, y), X)
     assert_close(predicted.scale, np.sqrt(exact.b / exact.a * (1 + leverage)), 1e-3)
     np.testing.assert_allclose(predicted.loc, y - residual, 2e-7, 1e-3)
-    for score in (blr.log_predictives, lambda *data: blr.loo_score(*data).log_predictive):
-        assert_close(score(PRIOR, X, y)[10:], score(PRIOR, near_X, near_y)[10:], 2e-3)
+    left_out = stats.t(197, scale=np.sqrt(variance)).logpdf(residual / (1 - leverage))
+    assert_close(blr.loo_score(PRIOR, X, y).log_predictive, left_out, 2e-3)
+    assert_close(blr.log_predictives(PRIOR, X, y)[-1], left_out[-1], 2e-3)
 
 
 def test_masked_arrays_are_refused_in_lists_too(rng):

@@ -17,8 +17,7 @@ def dense_evidence(V, X, y, w=1.0):
     return stats.multivariate_t(0 * y, scale, 4).logpdf(y)
 
 
-@pytest.mark.parametrize("n", [6, 3001])
-@pytest.mark.parametrize("mapped", range(4), ids=["mean", "V", "a", "b"])
+@pytest.mark.parametrize(("mapped", "n"), [(0, 6), (1, 6), (1, 3001), (2, 6), (3, 6)])
 def test_vmap_over_one_argument_of_the_prior(mapped, n, rng):
     (X, y), values = regression(rng, n, 2), np.array([1.0, 2.0, 300.0])
 

@@ -110,6 +110,7 @@ def test_what_has_no_answer_is_nan_with_a_status(name, status, normal_runs):
 
 def test_other_data_and_prior_values_compile_nothing_and_touch_no_neighbour(normal_runs):
     cases = normal_cases()
+    run_normal(cases.values())  # Other tests may have pushed its programs out since the fixture.
     cases["nan"] = cases["bad prior"] = cases["tight and far"] = cases["scales"]
     with compilations() as seen:
         draws = run_normal(cases.values())

@@ -89,6 +89,7 @@ def test_published_growth_enumeration(reference_data, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_published_growth_sampling(reference_data):
     X, y, names, file = published(reference_data, "datafls", np.float32)
     case, long = file["published"]["bric_uniform_bms"], file["computed_here_not_published"]
