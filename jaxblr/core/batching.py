@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from jaxtyping import Array, Bool, Int
 from jaxblr.core.platforms import platform, running_on, when_lowered
 from jaxblr.core.sharding import automatic_mesh, ignoring_mesh, split_over_devices
 
-Tree = TypeVar("Tree")
 Shape = tuple[int, ...]
 
 
@@ -79,7 +78,9 @@ def take(leaf: Array, shape: Shape, sets: Selection, *windows: Window | None) ->
     return jax.vmap(lambda index: read(index, 1)[0])(indices)
 
 
-def map_windows(function: Callable[[Window], Tree], total: int, limit: int, axis: int = 0) -> Tree:
+def map_windows[Tree](
+    function: Callable[[Window], Tree], total: int, limit: int, axis: int = 0
+) -> Tree:
     """Join `function` of windows that cover `range(total)`, compiling it once.
 
     The last window overlaps the one before it, so that nothing is padded or copied.
@@ -110,7 +111,7 @@ def _listed(needed: Bool[Array, " c"], size: int) -> Int[Array, " size"]:
     return jnp.full(size, len(needed), jnp.int32).at[into].set(places, mode="drop")
 
 
-def redo_where(
+def redo_where[Tree](
     needed: Bool[Array, " c"],
     function: Callable[[Array], Tree],
     results: Tree,
@@ -141,7 +142,7 @@ def redo_where(
     return lax.while_loop(lambda carry: carry[0] < count, step, start)[2]
 
 
-def revise_where(
+def revise_where[Tree](
     needed: Bool[Array, " #c"], function: Callable[[Window, Tree], Tree], results: Tree, limit: int
 ) -> Tree:
     """Replace the results that are `needed` by `function(window, results there)`.
@@ -172,7 +173,7 @@ def revise_where(
     return lax.fori_loop(jnp.int32(0), jnp.where(any_needed, count, 0), step, results)
 
 
-def batchwise(function: Callable[..., Tree], shapes: Callable[..., Any] | None = None) -> Any:
+def batchwise[Tree](function: Callable[..., Tree], shapes: Callable[..., Any] | None = None) -> Any:
     """Make `vmap` add a batch axis to the arguments of a function that broadcasts.
 
     Plain `vmap` would run both sides of each branch and undo the chunking. All arguments must have
@@ -201,12 +202,12 @@ def batchwise(function: Callable[..., Tree], shapes: Callable[..., Any] | None =
     return wrapped
 
 
-def one_at_a_time(function: Callable[[], Tree]) -> Tree:
+def one_at_a_time[Tree](function: Callable[[], Tree]) -> Tree:
     """`function()`, which `vmap` turns into a loop, so that no member waits for the slowest."""
     # What the function closes over may be mapped too, and must be made an argument.
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
     found = sequential_vmap(partial(jax.core.eval_jaxpr, traced.jaxpr))(list(traced.consts))
-    return jax.tree.structure(shapes).unflatten(found)
+    return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
 
 def with_rank(leaf: Array, rank: int) -> Array:
@@ -239,7 +240,7 @@ def index_batch(leaf: Array, core: int, batch: Shape, key: Any) -> Array:
     return whole[(*key, *[slice(None)] * core)]
 
 
-def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+def select[Tree](condition: Array, if_true: Tree, if_false: Tree) -> Tree:
     """`where` on every leaf, with `condition` matched to the leading axes."""
 
     def pick(a: Array, b: Array) -> Array:

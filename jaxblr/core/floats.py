@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxblr.core.batching import Tree, at_most, is_symbolic, with_rank
+from jaxblr.core.batching import at_most, is_symbolic, with_rank
 from jaxblr.core.platforms import platform
 
 # Without this, a float32 product is TF32 on a GPU and bfloat16 on a TPU.
@@ -33,7 +33,7 @@ def vector_of(entries: Iterable[Array]) -> Array:
     return jnp.concatenate([x[..., None] for x in jnp.broadcast_arrays(*entries)], -1)
 
 
-def by_column(
+def by_column[Tree](
     function: Callable[..., Tree], *vectors: Float[Array, "... p"], **scalars: Float[Array, "..."]
 ) -> Tree:
     """`function(is column 0, *vectors, **scalars)`, which treats each column by itself.
@@ -75,7 +75,7 @@ def diagonal(matrix: Float[Array, "... p p"]) -> Float[Array, "... p"]:
     return matrix.reshape(*matrix.shape[:-2], p * p)[..., :: p + 1]
 
 
-def add_compensated(high: Tree, low: Tree, increment: Tree) -> tuple[Tree, Tree]:
+def add_compensated[Tree](high: Tree, low: Tree, increment: Tree) -> tuple[Tree, Tree]:
     """Add to the unevaluated sums `high + low`, keeping in `low` what `high` cannot hold."""
 
     def left_out(total: Array, a: Array, b: Array) -> Array:
@@ -121,7 +121,7 @@ def finite(x: Array, otherwise: float = 0) -> Array:
 
 
 @jax.custom_jvp
-def under_derivative(plain: Tree, harmless: Tree) -> Tree:
+def under_derivative[Tree](plain: Tree, harmless: Tree) -> Tree:
     """`plain`, but `harmless` where a derivative is taken. Both must give the same final results.
 
     Zero times NaN is NaN, so a data set that is masked out at the end would still spoil the

@@ -54,9 +54,10 @@ def _at_hand(array: Any) -> np.ndarray | None:
 
 
 def zeros_after(array: np.ndarray, axis: int, length: int) -> np.ndarray:
-    *before, rows = array.shape[: array.ndim + axis + 1]
-    whole = np.zeros((*before, length, *array.shape[array.ndim + axis + 1 :]), array.dtype)
-    whole[(..., slice(rows), *[slice(None)] * (-1 - axis))] = array
+    shape = list(array.shape)
+    shape[axis] = length
+    whole = np.zeros(shape, array.dtype)
+    whole[tuple(map(slice, array.shape))] = array
     return whole
 
 

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-
-Result = TypeVar("Result")
 
 
 class Platform(NamedTuple):
@@ -77,7 +75,7 @@ for _name in ("cpu", "gpu", "tpu"):
     mlir.register_lowering(_deferred, partial(_lower, _name), None if _name == "gpu" else _name)
 
 
-def when_lowered(function: Callable[..., Result], shapes: Result, *args: Any) -> Result:
+def when_lowered[Result](function: Callable[..., Result], shapes: Result, *args: Any) -> Result:
     """`function(*args)`, whose results have these `shapes`, traced when it is lowered.
 
     Inside a caller's `jit`, arrays do not say where they live, and only lowering knows. This has no
@@ -88,9 +86,10 @@ def when_lowered(function: Callable[..., Result], shapes: Result, *args: Any) ->
 
     def flat(name: str, *leaves: Any) -> list:
         with running_on(chosen or name), jax.enable_x64(x64):
-            return jax.tree.leaves(function(*structure.unflatten(leaves)))
+            return jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves)))
 
     mesh = max((jax.typeof(leaf).sharding.mesh for leaf in leaves), key=lambda mesh: not mesh.empty)
     like = jax.core.ShapedArray((), bool, sharding=jax.NamedSharding(mesh, jax.P()))
     types = tuple(like.update(shape=x.shape, dtype=x.dtype) for x in jax.tree.leaves(shapes))
-    return jax.tree.structure(shapes).unflatten(_deferred.bind(*leaves, function=flat, types=types))
+    found = _deferred.bind(*leaves, function=flat, types=types)
+    return jax.tree.unflatten(jax.tree.structure(shapes), found)

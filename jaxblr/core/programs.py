@@ -3,7 +3,7 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 from jax.extend.core import get_opaque_trace_state, subjaxprs
@@ -12,8 +12,6 @@ from jaxblr.core.arrays import for_device
 from jaxblr.core.memory import device_memory, require_room, size_of
 from jaxblr.core.platforms import platform_name, running_on
 from jaxblr.core.sharding import ignoring_mesh
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # On a CPU, a program holds a memory map for every few of its operations, and Linux ends a process
 # at 65,530 maps. The programs that are kept have at most this many operations between them.
@@ -69,7 +67,9 @@ def _unpack(value: Any) -> Any:
     return value.tree.remembering(value.memo) if type(value) is _WithMemo else value
 
 
-def compiled(*static: str, tiny: int = 0, **jit_options: Any) -> Callable[[Function], Function]:
+def compiled[Function: Callable[..., Any]](
+    *static: str, tiny: int = 0, **jit_options: Any
+) -> Callable[[Function], Function]:
     """`jit`, with lists and data frames taken as arrays instead of as trees of numbers.
 
     A result that is too large for the devices is refused while tracing. From Python, the program is

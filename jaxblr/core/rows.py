@@ -46,7 +46,9 @@ class Rows(NamedTuple):
     def map(self, function: Callable[[Any, int], Any]) -> "Rows":
         """Apply `function(part, axis)`, where `axis` is that of the rows, counted from the end."""
         axes = (-2, -1, -1, -1, -2, -1)
-        return Rows(*(x if x is None else function(x, k) for x, k in zip(self, axes, strict=True)))
+        return Rows._make(
+            x if x is None else function(x, k) for x, k in zip(self, axes, strict=True)
+        )
 
     def with_batch_rank(self, rank: int) -> "Rows":
         return self.map(lambda part, axis: with_rank(part, rank - axis))

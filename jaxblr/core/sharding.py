@@ -6,15 +6,13 @@ is split) or *manual* (inside `shard_map`, where its type says along which axes 
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionSpec, auto_axes
-
-Result = TypeVar("Result")
 
 # An identity that changes only the manual axes in an array's type. Unlike `pcast`, it can drop
 # them, and its transpose sums nothing.
@@ -32,7 +30,7 @@ def _retyped(x: Any, old: frozenset, new: frozenset) -> Any:
     return _retype.bind(ad.instantiate_zeros(x), old=old, new=new)
 
 
-def ignoring_mesh(function: Callable[..., Result], *args: Any) -> Result:
+def ignoring_mesh[Result](function: Callable[..., Result], *args: Any) -> Result:
     """`function(*args)`, with explicit and manual mesh axes hidden from it.
 
     Both kinds reject ordinary code, such as a loop whose carry starts as plain zeros.
@@ -44,7 +42,7 @@ def ignoring_mesh(function: Callable[..., Result], *args: Any) -> Result:
 
     def of_arrays(*given: Any) -> Result:
         own = dict(zip(places, given, strict=True))
-        return function(*structure.unflatten(own.get(k, leaf) for k, leaf in enumerate(leaves)))
+        return function(*jax.tree.unflatten(structure, (own.get(*x) for x in enumerate(leaves))))
 
     if varying := frozenset().union(*(t.manual_axis_type.varying for t in types)):
         return _on_own_shard(of_arrays, arrays, varying)
@@ -53,7 +51,9 @@ def ignoring_mesh(function: Callable[..., Result], *args: Any) -> Result:
     return function(*args)
 
 
-def _on_own_shard(function: Callable[..., Result], arrays: list, varying: frozenset) -> Result:
+def _on_own_shard[Result](
+    function: Callable[..., Result], arrays: list, varying: frozenset
+) -> Result:
     """No function here communicates, so each result varies along the axes that any input does."""
 
     def hide(x: Any) -> Any:
@@ -67,7 +67,7 @@ def _on_own_shard(function: Callable[..., Result], arrays: list, varying: frozen
     return jax.tree.map(show, function(*map(hide, arrays)))
 
 
-def _with_automatic_axes(function: Callable[..., Result], arrays: list) -> Result:
+def _with_automatic_axes[Result](function: Callable[..., Result], arrays: list) -> Result:
     """Each result is split as the largest split input is, on the leading axes of equal length."""
     on_mesh = [t for t in map(jax.typeof, arrays) if t.sharding.mesh.explicit_axes]
     like = max(on_mesh, key=lambda t: (any(t.sharding.spec), t.size))
@@ -93,7 +93,7 @@ def automatic_mesh(*args: Any) -> AbstractMesh | None:
     return next((mesh for mesh in meshes if mesh.auto_axes), None)
 
 
-def split_over_devices(
+def split_over_devices[Result](
     function: Callable[..., Result], shapes: Result, batch: tuple, *args: Any
 ) -> Result:
     """`function(*args)`, where each device of an automatic mesh takes its own part of the batch.
@@ -116,5 +116,5 @@ def split_over_devices(
         return PartitionSpec(*[None] * axis, tuple(names) if leaf.shape[axis] > 1 else None)
 
     in_specs, out_specs = jax.tree.map(spec, (args, shapes))
-    options = {"mesh": mesh, "axis_names": frozenset(names), "check_vma": False}
+    options: dict[str, Any] = {"mesh": mesh, "axis_names": frozenset(names), "check_vma": False}
     return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, **options)(*args)

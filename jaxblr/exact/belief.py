@@ -189,7 +189,7 @@ def examine(nig: NIG, sigma2: ArrayLike | None = None) -> Examined:
     cleared = jax.tree.map(finite, (solution[:2], a, b))
     cleared += (harmless(triangle, ~(solution.condition < 1 / jnp.finfo(nig.dtype).eps)),)
     estimates, a, b, triangle = under_derivative((solution[:2], a, b, triangle), cleared)
-    return Examined(Solution(*estimates, *solution[2:]), a, b, code, triangle)
+    return Examined(Solution._make((*estimates, *solution[2:])), a, b, code, triangle)
 
 
 def without_nan(triangle: Triangle) -> Triangle:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +23,6 @@ from jaxblr.linalg.batches import Remedy, is_mid_stream
 from jaxblr.linalg.rounding import feels_rounding
 from jaxblr.linalg.solve import Solution
 from jaxblr.linalg.triangle import Triangle
-
-Result = TypeVar("Result")
 
 
 def _checked(prior: NIG | None, data: tuple) -> tuple[Triangle, Rows]:
@@ -111,7 +109,7 @@ def rounding_matters(triangle: Triangle, determined: bool = False) -> Bool[Array
     return jnp.logical_and(*aligned(feels_rounding(triangle), enough)).any()
 
 
-def with_enough_digits(
+def with_enough_digits[Result](
     run: Callable[[Data], Result], matters: Callable[[Result], Any], data: Data, send: bool = True
 ) -> tuple[Result, Data]:
     """`run(data)`, again with the digits that float32 lacks if that `matters` to the result.

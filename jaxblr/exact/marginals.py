@@ -50,7 +50,8 @@ def _marginals(loc: Array, spread: Array, noise: Noise, valid: ArrayLike = True)
 
 
 def _joint(loc: Array, spread: Array, of_rows: Array | None, noise: Noise) -> MultivariateT:
-    loc = jnp.where(*aligned(noise.answered[..., None], loc), jnp.nan)
+    answered, loc = aligned(noise.answered[..., None], loc)
+    loc = jnp.where(answered, loc, jnp.nan)
     batch = jnp.broadcast_shapes(loc.shape[:-1], () if of_rows is None else of_rows.shape[:-1])
     scale, df = (jnp.broadcast_to(jnp.where(noise.answered, x, jnp.nan), batch) for x in noise[:2])
     return MultivariateT(jnp.broadcast_to(loc, batch + loc.shape[-1:]), df, scale, spread, of_rows)

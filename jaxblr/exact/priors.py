@@ -97,7 +97,7 @@ def reference_prior(p: int, *, dtype: Any = None) -> NIG:
 @compiled("p", "dtype", tiny=64)
 def _reference_prior(p: int, dtype: Any) -> NIG:
     """As constants, which take a third of the time of `nig` to compile."""
-    zero = np.zeros((), jax.dtypes.canonicalize_dtype(dtype or float))
+    zero: Any = np.zeros((), jax.dtypes.canonicalize_dtype(dtype or float))
     shapes = jax.eval_shape(lambda: triangles.empty(p, zero.dtype))
     return NIG(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), zero - p / 2, zero + p)
 

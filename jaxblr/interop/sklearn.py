@@ -109,6 +109,7 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
             for block in self._blocks(X, y, weight):
                 new = _compress(*block)
                 data = new if data is None else exact.merge(data, jax.block_until_ready(new))
+            assert data is not None
             posterior, found = _solve(data, variances, self._has_intercept)
         self._statistics, self._posterior = jax.tree.map(np.asarray, (data, posterior))
         status, converged, self.noise_variance_ = np.asarray(found)[:3].tolist()

@@ -136,9 +136,9 @@ def begin(base: Triangle, rows: Rows, final: bool) -> Staged:
     if rows.X.shape[-2] <= FEW_ROWS or 0 in (*base.batch_shape, *rows.batch_shape):
         return Staged(*absorb_and_solve(base, rows, final), None, None)
     batch = Batch(base_, rows_, final)
-    *found, needs = batch.restore(batch.attempt())
+    triangle, solution, needs = batch.restore(batch.attempt())
     pending = lax.reduce_or(needs, tuple(range(needs.ndim)))
-    return Staged(*_as_returned(*found, base, rows), needs, pending)
+    return Staged(*_as_returned(triangle, solution, base, rows), needs, pending)
 
 
 def resume(base: Triangle, rows: Rows, final: bool, staged: Staged, remedy: Remedy) -> Staged:
@@ -146,10 +146,10 @@ def resume(base: Triangle, rows: Rows, final: bool, staged: Staged, remedy: Reme
     batch, rank = Batch(*_of_one_rank(base, rows), final), len(staged.triangle.batch_shape)
     assert staged.solution is not None and staged.needs is not None
     parts = with_batch_rank(staged.triangle, rank), with_batch_axes(staged.solution, rank, rank)
-    *found, needs = batch.restore(batch.mend(batch.flatten(Attempt(*parts, staged.needs)), remedy))
+    found = batch.restore(batch.mend(batch.flatten(Attempt(*parts, staged.needs)), remedy))
     # A stream is rarely read at each step, so it is solved only when it is.
-    solution = None if remedy is Remedy.MERGE else found[1]
-    return Staged(*_as_returned(found[0], solution, base, rows), needs, staged.pending)
+    solution = None if remedy is Remedy.MERGE else found.solution
+    return Staged(*_as_returned(found.triangle, solution, base, rows), found.needs, staged.pending)
 
 
 def absorb_by_qr(base: Triangle, rows: Rows) -> Triangle:

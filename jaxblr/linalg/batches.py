@@ -19,7 +19,6 @@ from jaxtyping import Array, Int
 from jaxblr.core.batching import (
     Selection,
     Shape,
-    Tree,
     Window,
     even_size,
     map_windows,
@@ -179,10 +178,10 @@ class Batch:
                 self._summer(sets, self.fused),
                 run,
             )
-            needs |= (_needs(Remedy.REFINE, found.close) | _needs(Remedy.QR, found.collinear))[
-                :, None
-            ]
-            return Attempt(*self._whole(sets, *_with_response(found[:2])), needs)
+            hard = _needs(Remedy.REFINE, found.close) | _needs(Remedy.QR, found.collinear)
+            needs |= hard[:, None]
+            triangle, solution = self._whole(sets, *_with_response(found[:2]))
+            return Attempt(triangle, solution, needs)
 
         return map_windows(of_chunk, self.designs, self.designs if self.fused else self._tile()[1])
 
@@ -195,9 +194,8 @@ class Batch:
         fused = self.fused and self.p <= platform().unrolled_columns
 
         def refined(sets: Window, old: tuple[Triangle, Solution]) -> tuple[Triangle, Solution]:
-            return _with_response(
-                refine(*_single((self._start(sets)[0], *old)), self._summer(sets, fused))
-            )
+            base, triangle, solution = _single((self._start(sets)[0], *old))
+            return _with_response(refine(base, triangle, solution, self._summer(sets, fused)))
 
         results = _changing(attempt.triangle), attempt.solution
         if remedy is Remedy.QR:
@@ -270,12 +268,12 @@ class Batch:
         return found if self.final else self.mend(found, Remedy.MERGE)
 
 
-def _single(tree: Tree) -> Tree:
+def _single[Tree](tree: Tree) -> Tree:
     """Without the axis of the responses, of which each design has one."""
     return jax.tree.map(lambda leaf: leaf[:, 0], tree)
 
 
-def _with_response(tree: Tree) -> Tree:
+def _with_response[Tree](tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf[:, None], tree)
 
 

@@ -107,8 +107,8 @@ def _settled(shift: Array) -> Array:
     """Make sure that a finite shift is worked out only once.
 
     Any shifts will do, but all their users must see the same ones. XLA copies cheap arithmetic
-    into each user, where it may round differently. On a CPU, JAX 0.10 does so even across a
-    barrier; it cannot across a loop, which here never runs.
+    into each user, where it may round differently. On a CPU, it need not respect a barrier;
+    it cannot copy across a loop, which here never runs.
     """
     return lax.platform_dependent(
         shift,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jaxblr.core.batching import Tree, select
+from jaxblr.core.batching import select
 from jaxblr.core.rows import Rows
 from jaxblr.linalg.centring import guess_centre, pilot_size
 from jaxblr.linalg.gram import fold_gram, refine
@@ -33,7 +33,7 @@ def fold_runs(
     tiles = jax.tree.map(lambda part: part[:, None], tiles.within(left))
 
     def summer(shifts: Shifts) -> InTiles:
-        def sum_rows(function: Callable[..., Tree], *own: Array) -> Tree:
+        def sum_rows[Tree](function: Callable[..., Tree], *own: Array) -> Tree:
             A = columns_of(tiles, Shifts(shifts.x[owner], shifts.y[owner]))
             parts = lax.optimization_barrier(function(tiles, A, *(x[owner] for x in own)))
             return jax.tree.map(lambda x: jax.ops.segment_sum(x, owner, len(size), True), parts)

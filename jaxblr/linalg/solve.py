@@ -169,8 +169,8 @@ def _sensitivity(
     collinearity, inflation, *norms = by_column(
         of_design, *parts, pivot=pivot, leads=leads, anywhere=largest(ones)
     )
-    parts = shifted, coefficients, sums.target, squares, *norms
-    terms, centred_terms, taken_terms, sizes = by_column(of_fit, *parts, y_taken=y_taken)
+    fit = shifted, coefficients, sums.target, squares, *norms
+    terms, centred_terms, taken_terms, sizes = by_column(of_fit, *fit, y_taken=y_taken)
     collinearity, condition = largest(collinearity), jnp.sqrt(largest(inflation))
     dependence = jnp.where(condition < 30, condition, jnp.maximum(collinearity, condition))
 
@@ -188,7 +188,7 @@ def solve_whole(triangle: Triangle) -> Solution:
     """Solve triangles whose parts all have the same number of batch axes, with no chunks."""
     factor, target = triangle.sums[:2]
     if factor.shape[:-1] == target.shape:
-        # One call, since JAX 0.10 can hang when batched LAPACK calls run side by side.
+        # One call, whose cost for a small factor is mostly overhead.
         identity = jnp.eye(factor.shape[-1], dtype=factor.dtype)
         solved = solve_rows(factor, stack_rows(identity, target[..., None, :]))
         inverse, shifted = solved[..., :-1, :], solved[..., -1, :]

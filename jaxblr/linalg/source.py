@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array
 
-from jaxblr.core.batching import Selection, Shape, Tree, Window, even_size, take
+from jaxblr.core.batching import Selection, Shape, Window, even_size, take
 from jaxblr.core.floats import vector_of
 from jaxblr.core.platforms import platform
 from jaxblr.core.rows import Rows
@@ -70,7 +70,7 @@ class Source(NamedTuple):
 
         return jax.tree.map(pad, rows.only(jnp.ones(self.length, bool))) if extra else rows
 
-    def reduce(
+    def reduce[Tree](
         self,
         function: Callable[[Callable[..., Rows]], Tree],
         combine: Callable[[Tree, Tree], Tree],

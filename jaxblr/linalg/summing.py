@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxblr.core.batching import Tree, even_size
+from jaxblr.core.batching import even_size
 from jaxblr.core.floats import add_compensated, einsum, join, total
 from jaxblr.core.platforms import platform
 from jaxblr.core.rows import Rows, shifted
@@ -94,12 +94,12 @@ def in_tiles(source: Source, block: int, shifts: Shifts) -> InTiles:
     def cut(part: Array) -> Array:
         return part.reshape(len(part), segments, -1, *part.shape[3:])
 
-    def over_segments(parts: Tree) -> Tree:
+    def over_segments[Tree](parts: Tree) -> Tree:
         # Fused with this sum, a matrix product runs several times slower.
         parts = lax.optimization_barrier(parts) if segments > 1 else parts
         return jax.tree.map(lambda part: total(part, 1)[:, None], parts)
 
-    def sum_rows(function: Callable[..., Tree], *own: Array) -> Tree:
+    def sum_rows[Tree](function: Callable[..., Tree], *own: Array) -> Tree:
         def of_block(read: Callable[..., Rows]) -> tuple[Tree, Tree]:
             rows = jax.tree.map(cut, read())
             high = over_segments(function(rows, columns_of(rows, shifts), *own))
@@ -136,8 +136,8 @@ class Fused(NamedTuple):
 
         (lead, lead_low), *rest = *map(column, range(p)), (rows.y, rows.y_low)
         by = *(self.shifts.x[:, j, None] for j in range(1, p)), self.shifts.y[:, None]
-        rest = [shifted(x, s, lead, low, lead_low) for (x, low), s in zip(rest, by, strict=True)]
-        return list(map(rows.weigh, (lead, *rest)))
+        others = [shifted(x, s, lead, low, lead_low) for (x, low), s in zip(rest, by, strict=True)]
+        return list(map(rows.weigh, (lead, *others)))
 
     def _tiled(self) -> Float[Array, "c q q"]:
         n, p = self.rows.X.shape[-2:]

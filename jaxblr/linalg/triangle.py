@@ -158,7 +158,8 @@ def from_factor(
 
 def empty(columns: int, dtype: Any) -> Triangle:
     """The triangle of no rows."""
-    return from_factor(*(jnp.zeros((columns,) * rank, dtype) for rank in (2, 1, 0)))
+    factor, target, residual = (jnp.zeros((columns,) * rank, dtype) for rank in (2, 1, 0))
+    return from_factor(factor, target, residual)
 
 
 def unit_ridge(columns: int, dtype: Any) -> Triangle:

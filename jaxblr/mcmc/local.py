@@ -182,7 +182,7 @@ def local_moves(kernel: Kernel, warmup: int, thin: ArrayLike) -> Advance:
 
         def part(noise: Any, state: tuple) -> tuple[tuple, Rates, Array]:
             path, rates = kernel.part_of_step(noise, state[3], tuning._replace(step=state[1]))
-            rest = select(path.left == 0, adapted(*state[1:3], rates), state[1:3])
+            rest = select(path.left == 0, adapted(state[1], state[2], rates), state[1:3])
             return (path.start, *rest, path), rates, path.left == 0
 
         start = walkers, tuning.step, jnp.zeros((), dtype)

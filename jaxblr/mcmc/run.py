@@ -269,7 +269,8 @@ def _remaining_passes(
     """All later passes as one loop, for a caller who cannot look at which are needed."""
 
     def again(carry: tuple) -> tuple:
-        return _next_pass(key, sampler, *carry, settings, False, *rows)
+        draws, extra, attempt = carry
+        return _next_pass(key, sampler, draws, extra, attempt, settings, False, *rows)
 
     def remaining() -> Draws:
         return lax.while_loop(lambda carry: carry[1].any(), again, (draws, extra, jnp.int32(0)))[0]

@@ -7,19 +7,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxblr.core.batching import Tree, chunk_elements
+from jaxblr.core.batching import chunk_elements
 from jaxblr.core.memory import host_zeros
 from jaxblr.core.padding import padded_length
 
 
-def take(tree: Tree, index: Any) -> Tree:
+def take[Tree](tree: Tree, index: Any) -> Tree:
     if isinstance(index, np.ndarray) and index.dtype.kind == "i":
         # Several times faster than indexing, when the members are small.
         return jax.tree.map(lambda leaf: leaf.take(index, 0), tree)
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def join(trees: Sequence[Tree]) -> Tree:
+def join[Tree](trees: Sequence[Tree]) -> Tree:
     if len(trees) == 1:
         return trees[0]
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
@@ -34,7 +34,7 @@ def block_size(count: int, numbers: int) -> int:
     return min(size, 1 << (most.bit_length() - 1))
 
 
-def fetched(jobs: Iterable[tuple[Any, Tree]]) -> Iterator[tuple[Any, Tree]]:
+def fetched[Tree](jobs: Iterable[tuple[Any, Tree]]) -> Iterator[tuple[Any, Tree]]:
     """Bring each labelled result to the host, but only once the next job is running."""
     waiting: list[tuple[Any, Tree]] = []
     for job in jobs:
@@ -43,7 +43,7 @@ def fetched(jobs: Iterable[tuple[Any, Tree]]) -> Iterator[tuple[Any, Tree]]:
     yield from ((label, jax.tree.map(np.asarray, result)) for label, result in waiting)
 
 
-def collect(jobs: Iterable[tuple[slice, Tree]], count: int, like: Tree | None = None) -> Tree:
+def collect[Tree](jobs: Iterable[tuple[slice, Tree]], count: int, like: Tree | None = None) -> Tree:
     """One tree of `count` members, from jobs labelled by the places of their leading members."""
 
     def allocate(tree: Tree) -> Tree:
@@ -60,7 +60,7 @@ def collect(jobs: Iterable[tuple[slice, Tree]], count: int, like: Tree | None = 
     return whole
 
 
-def blockwise(
+def blockwise[Tree](
     function: Callable[..., Tree], count: int, size: int, read: Callable[[np.ndarray], tuple]
 ) -> Tree:
     """Join `function(*read(members))` over `range(count)`, always with `size` members."""
@@ -74,7 +74,7 @@ def blockwise(
     return collect(jobs(), count)
 
 
-def by_rows(function: Callable[..., Tree], *arrays: np.ndarray | None) -> Tree:
+def by_rows[Tree](function: Callable[..., Tree], *arrays: np.ndarray | None) -> Tree:
     """Join `function` of blocks of the arrays' rows, which are padded to one of a few lengths."""
     first = arrays[0]
     assert first is not None

@@ -10,13 +10,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxblr.core.batching import Tree, even_size
+from jaxblr.core.batching import even_size
 from jaxblr.core.memory import host_copy, host_memory, require_room, size_of
 from jaxblr.parallel.blocks import collect, fetched, join, take
 from jaxblr.parallel.placement import chunk_bytes, exchange, local_mesh, own_share, padded, sharded
 
 
-def map_datasets(
+def map_datasets[Tree](
     function: Callable[..., Tree],
     *arrays: Any,
     key: PRNGKeyArray | None = None,
@@ -106,7 +106,7 @@ def _typed(key: PRNGKeyArray) -> PRNGKeyArray:
 
 
 @functools.lru_cache(maxsize=16)
-def program(function: Callable[..., Tree], mesh: Mesh, generator: Any) -> Any:
+def program[Tree](function: Callable[..., Tree], mesh: Mesh, generator: Any) -> Any:
     """The compiled function of each device's key data, the data sets' numbers and their arrays."""
 
     def of_share(seeds: Array | None, numbers: Array, *arrays: Array) -> Tree:

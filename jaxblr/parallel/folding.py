@@ -40,7 +40,7 @@ def _absorb_whole(base: Triangle, size: Array, *tiles: Any, by_qr: bool) -> Tria
 
 
 @compiled()
-def _absorb_short(base: Triangle, owner: Array, size: Array, *tiles: Any) -> tuple[Triangle, Array]:
+def _absorb_short(base: Triangle, owner: Any, size: Any, *tiles: Any) -> tuple[Triangle, Array]:
     return fold_runs(base, check_rows(*tiles), owner, size)
 
 

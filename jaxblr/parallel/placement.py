@@ -8,7 +8,6 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxblr.core.batching import Tree
 from jaxblr.core.platforms import platform
 
 
@@ -16,7 +15,7 @@ def local_mesh(devices: Sequence[Any] | None) -> Mesh:
     return Mesh(np.array(jax.local_devices() if devices is None else list(devices)), ("part",))
 
 
-def sharded(function: Callable[..., Tree], mesh: Mesh) -> Callable[..., Tree]:
+def sharded[Tree](function: Callable[..., Tree], mesh: Mesh) -> Callable[..., Tree]:
     """Compile `function` to run on each device's share of the first axis, with no communication."""
     spec = PartitionSpec("part")
     return jax.jit(
@@ -40,7 +39,7 @@ def own_share(total: int, across_hosts: bool) -> range:
     return range(total)[index * size : (index + 1) * size]
 
 
-def exchange(tree: Tree, across_hosts: bool) -> Tree:
+def exchange[Tree](tree: Tree, across_hosts: bool) -> Tree:
     """Join every process's arrays, which have equal shapes, along the first axis."""
     tree = jax.device_get(tree)
     return multihost_utils.process_allgather(tree, tiled=True) if across_hosts else tree

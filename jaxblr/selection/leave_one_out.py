@@ -247,7 +247,7 @@ def _predictives(as_errors: bool, refit: bool) -> Callable[[_Fit], tuple[Array, 
         floor, (n, p) = float(jnp.finfo(fit.posterior.dtype).eps) ** 0.2, fit.rows.X.shape[-2:]
         batch = _shapes(fit)[0]
         if 0 in (*batch, n):
-            return *[jnp.zeros((*batch, n), fit.rows.X.dtype)] * 2, jnp.zeros(batch, bool)
+            return jax.tree.map(jnp.zeros_like, _shapes(fit)[1])
 
         def of_chunk(sets: Window) -> tuple[Array, Array, Array]:
             some = jax.tree.map(lambda leaf: take(leaf, batch, sets), fit)

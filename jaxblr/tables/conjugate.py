@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,8 +19,6 @@ from jaxblr.parallel.blocks import block_size, by_rows, take
 from jaxblr.tables.blocks import blockwise, float64
 from jaxblr.tables.intervals import Columns, describe, multiples
 from jaxblr.tables.ragged import tiled
-
-Held = TypeVar("Held", NIG, Statistics)
 
 
 class Marginals(NamedTuple):
@@ -71,7 +69,7 @@ def common_width(like: Statistics | NIG) -> int:
     return padded_width(p) if like.batch_shape[0] <= 16 else p
 
 
-def with_columns(held: Held, columns: int, proper: bool = False) -> Held:
+def with_columns[Held: (NIG, Statistics)](held: Held, columns: int, proper: bool = False) -> Held:
     """The same with spare columns, as `widened` adds them, or with those taken off again."""
     wider = columns > held.triangle.columns
     triangle = (
@@ -99,8 +97,8 @@ class Conjugate:
     @classmethod
     def of(cls, prior: NIG, statistics: Statistics) -> "Conjugate":
         def read(sets: np.ndarray) -> tuple:
-            parts = prior_of(prior, sets), take(statistics, sets)
-            return tuple(with_columns(part, common_width(statistics)) for part in parts)
+            own, width = take(statistics, sets), common_width(statistics)
+            return with_columns(prior_of(prior, sets), width), with_columns(own, width)
 
         if not triangles.is_empty(prior.triangle):
             nig = with_columns(per_set(exact.condition, statistics, read), prior.num_coefficients)

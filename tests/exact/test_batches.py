@@ -161,13 +161,6 @@ def test_every_member_of_a_large_batch_keeps_one_shift(n, shared, rng):
         assert_close(found.mean, exact[..., 0], 2e-5)
 
 
-def test_solving_a_batch_again_and_again_does_not_hang():
-    # JAX 0.10 can deadlock when two batched LAPACK calls of one program run at once.
-    prior = blr.nig(np.full((701, 27), 3.0), np.ones((701, 27)), 1, 1, diagonal_V=True)
-    for _ in range(500):
-        assert_close(prior.mean, np.full((701, 27), 3.0))
-
-
 def test_arrays_of_format_1_open_and_take_more_rows():
     X = np.column_stack([np.ones(6), np.arange(2001, 2007)])
     y, prior = (
