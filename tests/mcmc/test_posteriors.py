@@ -108,15 +108,15 @@ def test_what_has_no_answer_is_nan_with_a_status(name, status, normal_runs):
     assert np.isnan(normal_runs[name].beta).all() and np.isnan(normal_runs[name].mean).all()
 
 
-def test_other_data_and_prior_values_compile_nothing_and_touch_no_neighbour(normal_runs):
+def test_other_data_and_prior_values_compile_nothing_and_touch_no_neighbour():
     cases = normal_cases()
-    run_normal(cases.values())  # Other tests may have pushed its programs out since the fixture.
+    before = run_normal(cases.values())
     cases["nan"] = cases["bad prior"] = cases["tight and far"] = cases["scales"]
     with compilations() as seen:
         draws = run_normal(cases.values())
     assert not seen
-    for k, name in [(0, "correlated"), (6, "one row")]:
-        np.testing.assert_array_equal(draws.beta[k], normal_runs[name].beta)
+    for k in (0, 6):
+        np.testing.assert_array_equal(draws.beta[k], before.beta[k])
 
 
 def test_a_positive_prior_given_as_a_function_truncates_the_posterior(rng):

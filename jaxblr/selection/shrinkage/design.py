@@ -181,7 +181,7 @@ def _project(
     )
     # Under p(σ²) ∝ 1/σ², an exact fit with rows to spare puts infinite mass at σ = 0.
     spare = jnp.where(count > p, jnp.sqrt(residual), left[-1])
-    exact = (prior.b == 0) & (spare <= eps * sizes[-1])
+    exact = (prior.b == 0) & (spare <= 8 * eps * sizes[-1])
     code = first_failure(
         ((vanishes & matters).any() | (count < f) | (design.df <= 0) | exact, Status.IMPROPER),
         ((matters & (eps * sizes > left / 200)[:-1]).any(), Status.IMPRECISE),
