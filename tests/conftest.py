@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -12,6 +13,8 @@ from jaxblr.core.platforms import running_on
 
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+# Tracing makes a great many objects, and collecting among them often is slow.
+gc.set_threshold(200_000, 20, 20)
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ def test_thompson_sampling_learns():
     assert late < early / 5
 
 
+@pytest.mark.thorough
 def test_the_collapsed_model_recovers_the_curve():
     error, noise = collapsed.main(draws=300)
     assert error < 0.07 and 0.17 < noise < 0.23

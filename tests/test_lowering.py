@@ -48,12 +48,14 @@ def with_gradient(call):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.thorough
 def test_public_functions_and_gradients_lower_cleanly(name):
     function = program(name) if name in ITERATIVE else with_gradient(program(name))
     check(function, jnp.ones((B, N, P)), jnp.ones((B, N)))
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_other_paths_lower_cleanly():
     def call(X, y):
         shared = blr.update(blr.reference_prior(P), X[0], y)

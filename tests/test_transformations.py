@@ -18,6 +18,7 @@ from tests.oracles import assert_close, least_squares, regression
 SHARDINGS = ["automatic", "explicit", "manual"]
 # These take no array, or give a function or a prior's description.
 WITHOUT_ARRAYS = {"reference_prior", "bounded", "independent", "horseshoe", "lasso"}
+COSTLY = {"run_mcmc", "posterior_mode", "independence_proposal", "loo_score", "average_models"}
 
 
 def sharded(kind, function, split, shared, enter=False):
@@ -105,7 +106,14 @@ def check_against_a_loop(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name not in WITHOUT_ARRAYS])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.thorough] * (name in COSTLY))
+        for name in FUNCTIONS
+        if name not in WITHOUT_ARRAYS
+    ],
+)
 def test_vmap_sharding_and_grad_equal_a_loop(name, on_four_devices):
     on_four_devices(check_against_a_loop, name)
 

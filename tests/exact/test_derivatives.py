@@ -51,6 +51,7 @@ def awkward_batch(rng):
     return X, y, mask
 
 
+@pytest.mark.thorough
 def test_second_order_in_both_modes_on_awkward_designs(x64, rng):
     X, y, mask = awkward_batch(rng)
     args = arguments(rng, X, y)

@@ -37,6 +37,7 @@ def test_two_processes_agree(port):
         assert code == 0 and "agreed" in output, output
 
 
+@pytest.mark.thorough
 def test_a_dead_process_ends_the_other_with_an_error(port):
     (output, code), _ = run([port, "0", "die"], [port, "1", "die"])
     assert code != 0 and "agreed" not in output and "heartbeat" in output.lower(), output

@@ -126,6 +126,7 @@ def test_variance_prior_is_the_maximum_likelihood_f_distribution(rng):
     assert_close(posterior.b / posterior.a, (a * scale + 3 * variances) / (a + 3), 5e-3)
 
 
+@pytest.mark.thorough
 def test_pooling_beats_separate_and_complete_fits_on_radon(reference_data):
     county, floor, _, radon = np.loadtxt(
         reference_data / "tables/radon_mn.csv", delimiter=",", skiprows=1

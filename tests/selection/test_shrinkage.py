@@ -166,6 +166,7 @@ def test_agrees_with_nuts_on_the_reference_model(family):
     ("family", "flat", "options"),
     [("horseshoe", 0, {}), ("lasso", 3, {"unpenalised": 3, "standardise": False})],
 )
+@pytest.mark.thorough
 def test_calibration_with_more_columns_than_rows(family, flat, options, rng):
     sets, n, p, scale = 400, 6, 10, 0.3
     X = rng.normal(size=(sets, n, p)) + rng.normal(size=(sets, n, 1))
