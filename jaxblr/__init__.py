@@ -1,5 +1,6 @@
 """Bayesian linear regression on JAX: exact, batched and accurate in float32."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,10 @@ __version__ = "0.1.0"
 # Names load on first use, so that the command starts without JAX and the core without pandas.
 _CORE = ("exact", "mcmc", "selection", "parallel")
 _TABLES = ("Fit", "compare", "fit", "load")
+
+# This module adds to `jit`'s cache key. Loaded during a trace, it would make that compile twice.
+if "jax" in sys.modules:
+    import_module("jaxblr.core.platforms")
 
 
 def _public() -> list[str]:

@@ -60,11 +60,15 @@ def test_kernels_know_nothing_of_triangles():
             assert name.startswith(("jaxblr.core", "jaxblr.linalg.kernels")), path
 
 
-def test_the_core_loads_no_heavy_package_and_sets_no_flag():
+def test_the_core_loads_no_heavy_package_sets_no_flag_and_spoils_no_cache():
     program = """
 import sys, jax
 before = dict(jax.config.values)
 import jaxblr as blr
+traces = []
+first_use = jax.jit(lambda: traces.append(blr.reference_prior(1)))
+first_use(), first_use()
+assert len(traces) == 1
 blr.update(blr.reference_prior(1), [[1.0], [1.0]], [1.0, 2.0]).mean, blr.run_mcmc, blr.fit_prior
 assert not {"pandas", "numpyro", "matplotlib"} & set(sys.modules)
 assert all(jax.config.values[name] == value for name, value in before.items())
