@@ -185,7 +185,7 @@ class Batch:
 
         return map_windows(of_chunk, self.designs, self.designs if self.fused else self._tile()[1])
 
-    def mend(self, attempt: Attempt, remedy: Remedy) -> Attempt:
+    def mend(self, attempt: Attempt, remedy: Remedy, polishing: bool = True) -> Attempt:
         """Apply a remedy to each design that needs it."""
         needed, limit = attempt.needs[:, 0] & jnp.int8(remedy) != 0, max(1, self._tile()[1])
         needs = attempt.needs & jnp.int8(~remedy)
@@ -199,7 +199,7 @@ class Batch:
 
         results = _changing(attempt.triangle), attempt.solution
         if remedy is Remedy.QR:
-            results = redo_where(needed, self._by_qr, results, self._group)
+            results = redo_where(needed, partial(self._by_qr, polishing), results, self._group)
         else:
             results = revise_where(needed, refined, results, self.designs if fused else limit)
         return Attempt(_restored(results[0], attempt.triangle), results[1], needs)
@@ -211,7 +211,7 @@ class Batch:
         # Read from the base, this is a constant for a constant prior, and XLA drops the loop.
         return revise_where(self._start(Window(0, self.designs))[1][:, 0], merged, results, limit)
 
-    def _by_qr(self, sets: Array) -> tuple[Triangle, Solution]:
+    def _by_qr(self, polishing: bool, sets: Array) -> tuple[Triangle, Solution]:
         base, source = self._base(sets), Source(self.rows, self.shape, sets)
         triangle, solution = self._whole(sets, fold_qr(self._start(sets)[0], source, self.room))
         results, tilted = (_changing(triangle), solution), needs_polish(base, solution)
@@ -219,7 +219,7 @@ class Batch:
         def polished() -> tuple[Triangle, Solution]:
             return select(tilted, polish(base, source, *results, self.room), results)
 
-        return lax.cond(tilted.any(), polished, lambda: results)
+        return lax.cond(tilted.any(), polished, lambda: results) if polishing else results
 
     @property
     def _group(self) -> int:
@@ -244,10 +244,13 @@ class Batch:
         return Attempt(*results, attempt.needs)
 
     def complete(self) -> Attempt:
-        """The first attempt and every remedy, with one look for hard designs, one for streams."""
+        """The first attempt and every remedy, with one look for hard designs, one for streams.
+
+        Only `update` comes here with work that is not `final`, and only its results are polished.
+        """
 
         def mend_hard(attempt: Attempt) -> Attempt:
-            return self.mend(self.mend(attempt, Remedy.REFINE), Remedy.QR)
+            return self.mend(self.mend(attempt, Remedy.REFINE), Remedy.QR, not self.final)
 
         def any_hard(attempt: Attempt) -> Array:
             return (attempt.needs & jnp.int8(Remedy.REFINE | Remedy.QR)).any()
@@ -256,7 +259,7 @@ class Batch:
         if self.fused and self.n <= _SHORT:
             # QR reads none of the first results, so those that the caller drops are never stored.
             hard = _needs(Remedy.QR, first.needs & jnp.int8(Remedy.REFINE | Remedy.QR) != 0)
-            found = self.mend(first._replace(needs=hard), Remedy.QR)
+            found = self.mend(first._replace(needs=hard), Remedy.QR, not self.final)
         elif self.by_gram:
             # This runs at most once. Unlike a branch, a loop leaves its results where they are.
             found = lax.while_loop(
