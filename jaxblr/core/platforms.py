@@ -33,7 +33,7 @@ class Platform(NamedTuple):
 
 PLATFORMS = {
     "cpu": Platform(2**20, 2**24, True, False, 0, 0, 40, True),
-    "gpu": Platform(2**26, 2**28, False, True, 64, 10, 0, True, True),
+    "gpu": Platform(2**26, 2**28, False, True, 36, 10, 0, True, True),
     "tpu": Platform(2**26, 2**28, False, True, 0, 0, 40, False),
 }
 PLATFORMS["exported gpu"] = PLATFORMS["gpu"]._replace(pins_layouts=False)

@@ -52,6 +52,13 @@ def test_precisions_masks_and_float64_digits(p, rng):
         assert status[k] == 0 and abs(b[k] / exact.b - 1) < 0.01
 
 
+def test_a_design_too_wide_for_one_kernel(rng):
+    X, y = regression(rng, 211, 41, (5,), "f", centre=50, noise=0.02)
+    found = fit(X, y)
+    assert not found[2].any()
+    assert_right_or_refused(found, X, y)
+
+
 def test_responses_on_one_design(rng):
     X = np.column_stack([np.ones(150), rng.integers(1990, 2021, 150)]).astype("f")
     noise = np.logspace(-2, 2, 5)[:, None] * rng.normal(size=(5, 150))
