@@ -7,6 +7,7 @@ from scripts.examples import collapsed, last_layer, thompson
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.thorough
 def test_training_the_last_layer_improves_held_out_scores():
     scores = last_layer.main(steps=400)
     assert scores["trained"][0] > scores["untrained"][0] + 0.3

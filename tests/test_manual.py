@@ -21,6 +21,7 @@ EXAMPLES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
+@pytest.mark.thorough
 def test_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     monkeypatch.chdir(tmp_path)

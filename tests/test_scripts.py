@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
         (["accelerator_report.py"], "| batches | 64 of 21 x 2 |"),
     ],
 )
+@pytest.mark.thorough
 def test_scripts_run_and_their_peers_agree(command, expected):
     script = Path(__file__).parents[1] / "scripts" / command[0]
     finished = subprocess.run(

@@ -18,7 +18,18 @@ from tests.oracles import assert_close, least_squares, regression
 SHARDINGS = ["automatic", "explicit", "manual"]
 # These take no array, or give a function or a prior's description.
 WITHOUT_ARRAYS = {"reference_prior", "bounded", "independent", "horseshoe", "lasso"}
-COSTLY = {"run_mcmc", "posterior_mode", "independence_proposal", "loo_score", "average_models"}
+COSTLY = {
+    "run_mcmc",
+    "posterior_mode",
+    "independence_proposal",
+    "loo_score",
+    "average_models",
+    "loo",
+    "fit_prior",
+    "logdensity",
+    "log_predictives",
+    "evidence_between",
+}
 
 
 def sharded(kind, function, split, shared, enter=False):
@@ -119,6 +130,7 @@ def test_vmap_sharding_and_grad_equal_a_loop(name, on_four_devices):
 
 
 @pytest.mark.parametrize("name", ["loo", "predict"])
+@pytest.mark.thorough
 def test_the_gradient_of_a_vmap_over_any_one_input_is_well_typed(name, rng):
     """A derivative rule goes wrong here if it depends on more than its function does."""
     inputs = jax.tree.map(jnp.asarray, random_inputs(rng, 9, 2))

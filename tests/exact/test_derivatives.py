@@ -83,6 +83,7 @@ def test_reverse_over_reverse(x64, rng):
 @pytest.mark.parametrize(
     ("n", "responses"), [(2, ()), (6, (2,))], ids=["few rows", "shared design"]
 )
+@pytest.mark.thorough
 def test_other_paths(n, responses, x64, rng):
     args = arguments(rng, regression(rng, n, P)[0], rng.normal(size=(*responses, n)))
     args = (*args[:2], np.ones(n), *args[3:])
@@ -111,6 +112,7 @@ def test_vmapped_float32_gradient_of_the_evidence(rng, strict):
         assert_close(found[k], expected)
 
 
+@pytest.mark.thorough
 def test_partly_flat_priors_merges_and_streams(x64, rng):
     X, y = regression(rng, 50, 2)
 

@@ -93,6 +93,7 @@ def test_nuts_the_random_walk_and_the_closed_form_agree(rng):
     )
 
 
+@pytest.mark.thorough
 def test_student_t_regression_on_stackloss_agrees_with_nuts():
     table = stackloss.load_pandas()
     X, y = np.column_stack([np.ones(21), table.exog]), table.endog.to_numpy()

@@ -135,6 +135,7 @@ def test_a_positive_prior_given_as_a_function_truncates_the_posterior(rng):
         assert_moments(columns(pick(draws, k)), *truth)
 
 
+@pytest.mark.thorough
 def test_a_heavy_tailed_prior_in_conflict_is_right_or_flagged(rng, as_on_a_gpu):
     # An accelerator makes the local moves of many data sets at once, and drops those not needed.
     X, y = np.ones((N, 1), np.float32), rng.normal(size=N).astype(np.float32)

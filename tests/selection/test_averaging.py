@@ -90,6 +90,7 @@ def test_published_growth_enumeration(reference_data, dtype):
 
 @pytest.mark.slow
 @pytest.mark.optimised
+@pytest.mark.thorough
 def test_published_growth_sampling(reference_data):
     X, y, names, file = published(reference_data, "datafls", np.float32)
     case, long = file["published"]["bric_uniform_bms"], file["computed_here_not_published"]
@@ -261,6 +262,7 @@ def test_the_best_and_the_kept_of_many_models(rng):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_chains_over_groups_agree_with_enumeration(rng):
     # The close fit of many rows puts a model without its strong column thousands of sd away.
     for n, noise in ((N, 1.0), (50_000, 0.01)):

@@ -85,6 +85,7 @@ def simulate_groups(rng, count, n):
     )
 
 
+@pytest.mark.thorough
 def test_pooled_recovers_a_known_prior_in_any_units(rng, strict):
     (mean, V, a, b), X, y = simulate_groups(rng, 10_000, 8)
     mask = np.arange(8) < rng.integers(0, 9, (10_000, 1))
@@ -101,6 +102,7 @@ def test_pooled_recovers_a_known_prior_in_any_units(rng, strict):
     assert_close(np.diag(other.V) * units**2, np.diag(prior.V), 0.02)
 
 
+@pytest.mark.thorough
 def test_pooled_with_a_flat_intercept_for_each_outer_member(rng):
     (mean, _, a, b), X, y = simulate_groups(rng, 4_000, 8)
     X, y = X.reshape(2, -1, 8, 3), (y + 1e3 * rng.normal(size=(4_000, 1))).reshape(2, -1, 8)

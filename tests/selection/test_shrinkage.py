@@ -151,6 +151,7 @@ def test_other_data_and_prior_values_compile_nothing_and_touch_no_neighbour():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["horseshoe", "lasso"])
+@pytest.mark.thorough
 def test_agrees_with_nuts_on_the_reference_model(family):
     X, y, w, mask, scale, *_ = GOOD["precisions"]
     model = functools.partial(getattr(numpyro_models, f"{family}_model"), precision=w, mask=mask)

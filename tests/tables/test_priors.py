@@ -50,6 +50,7 @@ def test_tuned_ridge_has_the_most_evidence(frame):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_pooling_fits_tiny_groups_and_beats_separate_fits(rng):
     slopes, group = rng.normal(2, 0.3, 200), np.repeat(np.arange(200), rng.integers(1, 8, 200))
     x = rng.normal(size=len(group))
@@ -75,6 +76,7 @@ def test_the_variance_prior_moderates_as_limma_does(frame, smf):
     assert a > 1 and 0.5 < b / a < 2
 
 
+@pytest.mark.thorough
 def test_mcmc_under_vague_priors_gives_the_exact_results(frame, tmp_path, same):
     frame.loc[0, "y"] = np.nan
     options = {"by": "site", "precision": "w"}
