@@ -4,7 +4,6 @@ from jaxblr.mcmc.densities import bounded
 from jaxblr.mcmc.diagnostics import Diagnostics, diagnose
 from jaxblr.mcmc.draws import ChainState, Draws
 from jaxblr.mcmc.errors import student_t_errors
-from jaxblr.mcmc.independence import IndependenceProposal, independence_proposal
 from jaxblr.mcmc.joint import log_joint
 from jaxblr.mcmc.local import adapt_random_walk
 from jaxblr.mcmc.metropolis import (
@@ -17,6 +16,7 @@ from jaxblr.mcmc.metropolis import (
 from jaxblr.mcmc.mode import PosteriorMode, posterior_mode
 from jaxblr.mcmc.priors import IndependentPrior, independent
 from jaxblr.mcmc.problem import logdensity
+from jaxblr.mcmc.proposal import IndependenceProposal, independence_proposal
 from jaxblr.mcmc.run import run_mcmc
 from jaxblr.mcmc.target import LogDensity
 

@@ -1,18 +1,22 @@
 """One interface over NumPyro distributions and plain functions."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial, register_dataclass
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxblr.core.batching import Shape
 from jaxblr.core.floats import total
+from jaxblr.mcmc import distributions
+from jaxblr.mcmc.distributions import Components, unwrapped
 from jaxblr.mcmc.parameters import Index, is_distribution, is_family, map_parameters, member
+from jaxblr.mcmc.peaks import peak_widths, sharp_peaks
 
 
 def flat(_: Array) -> float:
@@ -46,11 +50,21 @@ class Density:
     def batch_shape(self) -> Shape:
         return self.shape[: max(len(self.shape) - self.core, 0)]
 
+    def _is_function(self, function: Callable[[Array], Any]) -> bool:
+        is_same = isinstance(self.source, Partial) and self.source.func is function
+        return is_same and self.lower is None and self.upper is None
+
+    @property
+    def is_flat(self) -> bool:
+        return self._is_function(flat)
+
+    @property
+    def is_scale_invariant(self) -> bool:
+        return self._is_function(scale_invariant)
+
     @property
     def is_normal(self) -> bool:
-        if isinstance(self.source, Partial):
-            return self.source.func is flat and self.lower is None and self.upper is None
-        return is_family(self.source, "Normal", "MultivariateNormal")
+        return self.is_flat or is_family(unwrapped(self.source), "Normal", "MultivariateNormal")
 
     @property
     def hides_support(self) -> bool:
@@ -60,7 +74,7 @@ class Density:
     @property
     def is_log_concave(self) -> bool:
         """Whether it is known to be, which leaves β one mode and light tails given σ."""
-        source = self.source
+        source = unwrapped(self.source)
         if is_family(
             source, *(f"{side}TruncatedDistribution" for side in ("Left", "Right", "TwoSided"))
         ):
@@ -68,28 +82,33 @@ class Density:
         families = "Normal", "Laplace", "Logistic", "HalfNormal", "Exponential", "Uniform"
         return self.is_normal or is_family(source, *families)
 
-    def _support(self) -> Any:
-        support = self.source.support if is_distribution(self.source) else None
-        while type(support).__name__.strip("_") in ("IndependentConstraint", "RealVector"):
-            support = support.base_constraint  # type: ignore[union-attr]
-        return support
+    @property
+    def is_mixture(self) -> bool:
+        return distributions.is_mixture(self.source)
+
+    @property
+    def is_made_of_normals(self) -> bool:
+        """Whether this is flat, normal or a mixture of normals."""
+        if not is_distribution(self.source):
+            return self.source.func is flat
+        return self.is_normal or distributions.is_made_of_normals(self.source)
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether this is a distribution under which the coefficients may depend on each other."""
+        return is_distribution(self.source) and bool(unwrapped(self.source).event_shape)
 
     @property
     def transform(self) -> Any:
         """The map onto a support that is not a box, such as a simplex; otherwise None."""
-        support = self._support()
-        if support is None or support.event_dim == 0:
-            return None
-        from numpyro.distributions import biject_to
-
-        return biject_to(support)
+        return distributions.bijector(self.source) if self.is_joint else None
 
     def bounds(self) -> tuple[Any, Any]:
         """The ends of the support, each None where there is none."""
-        support = self._support()
-        if support is None:
+        if not is_distribution(self.source):
             return self.lower, self.upper
-        return getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+        with _broadcasting():
+            return distributions.bounds(self.source)
 
     def astype(self, dtype: Any) -> "Density":
         """The density in `dtype`, with NaN for each parameter that its family does not allow."""
@@ -122,18 +141,11 @@ class Density:
 
     def log_prob(self, x: Array) -> Array:
         """The log density, -inf outside the support. `x` broadcasts with the batch."""
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with _broadcasting():
             if not is_distribution(self.source):
                 return self._of_function(x)
-            support, joint = self.source.support, len(self.source.event_shape)
-            if self.transform is None and all(end is None for end in self.bounds()):
-                value = self.source.log_prob(x)
-            else:
-                inside = support(x)
-                safe = jax.lax.stop_gradient(x)
-                value = self.source.log_prob(jnp.where(inside[(..., *[None] * joint)], x, safe))
-                value = jnp.where(inside, value, -jnp.inf)
-            return (total(value) if self.core > joint else value).astype(x.dtype)
+            value = distributions.log_prob(self.source, x)
+            return (total(value) if self.core > self.source.event_dim else value).astype(x.dtype)
 
     def _of_function(self, x: Array) -> Array:
         def one(point: Array) -> Array:
@@ -146,27 +158,62 @@ class Density:
                 value = jnp.where(outside.any(-1) if self.core else outside, -jnp.inf, value)
         return value
 
+    def _terms(self, x: Array) -> Array | None:
+        """The log density of each coefficient by itself, if the prior tells them apart."""
+        if not self.core:
+            return self.log_prob(x)
+        if is_distribution(self.source):
+            return None if self.is_joint else Density(unwrapped(self.source)).log_prob(x)
+        points = x.reshape(-1, x.shape[-1])
+        terms = jax.vmap(lambda point: jnp.asarray(self.source(point), x.dtype))(points)
+        return terms.reshape(x.shape) if terms.shape == points.shape else None
+
     def allows(self, x: Array) -> Array:
         """Whether the density is positive at `x`: for each coefficient, where that can be told."""
-        if self.core and not is_distribution(self.source):
-            points = x.reshape(-1, x.shape[-1])
-            terms = jax.vmap(lambda point: jnp.asarray(self.source(point), x.dtype))(points)
-            if terms.shape == points.shape:
-                return (terms > -jnp.inf).reshape(x.shape)
-        positive = self.log_prob(x) > -jnp.inf
-        return jnp.broadcast_to(positive[..., None], x.shape) if self.core else positive
+        terms = self._terms(x)
+        terms = self.log_prob(x)[..., None] if terms is None else terms
+        return jnp.broadcast_to(terms > -jnp.inf, x.shape)
 
-    def peak(self, x: Array) -> Array:
-        """A guess at where the density is highest, as seen from `x`."""
-        source = getattr(self.source, "base_dist", self.source)
-        if is_distribution(source) and not hasattr(self.source, "transforms"):
-            loc = getattr(source, "loc", None)
-            if loc is not None:
-                return jnp.broadcast_to(loc, x.shape).astype(x.dtype)
+    def profile(self, base: Float[Array, " p"], values: Float[Array, "k p"]) -> Float[Array, "k p"]:
+        """The log density, but for a constant, as each coefficient alone moves from `base`."""
+        terms = self._terms(values)
+        if terms is not None:
+            return terms
+        own = np.eye(len(base), dtype=bool)
+        return self.log_prob(jnp.where(own[None], values[:, None], base[None, None]))
+
+    def components(self, base: Float[Array, " p"], near: Array, reach: Array) -> Components:
+        """For each coefficient, where the prior has mass. The data reach so far from `near`.
+
+        A distribution's components are read. A function is searched, with the others at `base`.
+        """
+        if is_distribution(self.source):
+            with _broadcasting():
+                return distributions.components(self.source, base.dtype).broadcast_to(base.shape)
+        if self.source.func is flat:
+            return Components(base[None], jnp.full_like(base, jnp.inf)[None])
+
+        def profile(values: Array) -> Array:
+            return self.profile(base, values)
+
         # This step lands on the centre both from a normal tail and from a power-law tail.
-        slope, bend = jax.jvp(jax.grad(self.log_prob), (x,), (jnp.ones_like(x),))
-        guess = x + slope / jnp.abs(bend)
-        return jnp.where(slope == 0, x, jnp.where(jnp.isfinite(guess), guess, 0))
+        slope, bend = jax.jvp(
+            jax.grad(lambda x: self.log_prob(x).sum()), (base,), (jnp.ones_like(base),)
+        )
+        guess = base + slope / jnp.abs(bend)
+        guess = jnp.where(slope == 0, base, jnp.where(jnp.isfinite(guess), guess, 0))
+        at_once = jax.eval_shape(self._terms, base) is not None
+        peaks = sharp_peaks(
+            profile, guess, near, reach, max(256 // (1 if at_once else len(base)), 16)
+        )
+        return Components(peaks, peak_widths(profile, peaks, 32 * (reach + jnp.abs(near))))
+
+
+@contextlib.contextmanager
+def _broadcasting() -> Iterator[None]:
+    """Priors are written for NumPy's rules, whatever the caller has asked of JAX."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def bounded(
@@ -194,13 +241,12 @@ def as_density(source: Any, name: str, core: int = 0) -> Density:
     if isinstance(source, Density):
         return dataclasses.replace(source, core=core)
     if is_distribution(source):
-        if source.support is not None and source.support.is_discrete:
-            raise ValueError(f"{name} needs a continuous prior, not {type(source).__name__}")
         if len(source.event_shape) > core:
             raise ValueError(
-                f"the prior of {name} has event shape {source.event_shape}, "
+                f"the prior of {name}, {type(source).__name__}, has event shape {source.event_shape}, "
                 f"but {name} is a {'vector' if core else 'scalar'}"
             )
+        distributions.check_density(source, name)
         return Density(source, core=core)
     if not callable(source) or isinstance(source, type):
         raise TypeError(
@@ -213,6 +259,8 @@ def as_density(source: Any, name: str, core: int = 0) -> Density:
 
 
 def _is_flat(function: Any) -> bool:
-    """Whether this is a `lambda x: 0.0`. All of them are one prior, and compile once."""
-    code, model = getattr(function, "__code__", None), (lambda x: 0.0).__code__
-    return code is not None and (code.co_code, code.co_consts) == (model.co_code, model.co_consts)
+    """Whether it gives 0 without using its argument. All such are one prior, and compile once."""
+    with contextlib.suppress(Exception):
+        value = function(object())
+        return type(value) in (int, float) and value == 0
+    return False

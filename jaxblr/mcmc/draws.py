@@ -10,8 +10,8 @@ from jaxblr.exact.belief import Params
 from jaxblr.exact.sampling import sample_predictive
 from jaxblr.mcmc.errors import Mixture
 from jaxblr.mcmc.frame import Frame
-from jaxblr.mcmc.lines import Lines
 from jaxblr.mcmc.local import Tuning
+from jaxblr.mcmc.modes import Mode
 
 
 class ChainState(NamedTuple):
@@ -19,15 +19,21 @@ class ChainState(NamedTuple):
 
     frame: Frame
     tuning: Tuning
-    lines: Lines | None
+    modes: Mode
     normals: Float[Array, "*batch size chains"]
+    values: Float[Array, "*batch size chains"]
+    """(β, log ν, log σ) where the chains that jump stopped; NaN before they start."""
     uses_local_moves: Bool[Array, "*batch"]
+    """Whether independence proposals were replaced, by local moves or by jumps."""
+    uses_jumps: Bool[Array, "*batch"]
     extra_thinning: Int[Array, "*batch"]
     """The factor by which a data set that mixed slowly was thinned beyond `thin`."""
     has_rival: Bool[Array, "*batch"]
-    """Whether the posterior has a second mode, in which half of the chains were started."""
+    """Whether the posterior has other modes, among which the chains were shared out."""
     misses_tail: Bool[Array, "*batch"]
     """Whether independence proposals would leave some of the posterior unvisited."""
+    unsettled: Bool[Array, "*batch"]
+    """Whether the search left a mode unfitted, so that no chain can be trusted to weigh it."""
     status: Int[Array, "*batch"]
     """The status before any draw was made."""
 

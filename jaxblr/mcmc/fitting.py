@@ -1,48 +1,24 @@
-"""Fit a frame to a posterior, and look for a second mode that it would miss."""
+"""Fit a frame to one mode of a posterior."""
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Int
 
-from jaxblr.core.batching import select
 from jaxblr.core.floats import einsum, matvec, nonzero
 from jaxblr.core.status import Status, first_failure
 from jaxblr.linalg.solve import is_singular
 from jaxblr.mcmc.frame import Frame, product
-from jaxblr.mcmc.lines import Lines
+from jaxblr.mcmc.modes import Mode
 from jaxblr.mcmc.problem import guess
-from jaxblr.mcmc.scouts import Report, scout
 from jaxblr.mcmc.target import LogDensity
 
 _MAX_ROUNDS = 40
 # The two offsets of log σ whose curvatures tell the share of the data from that of the prior.
 _NUDGE = 0.1
-# A mode with less than this log share of the mass is left out.
-_NEGLIGIBLE = -9.0
-
-
-class Mode(NamedTuple):
-    """A fitted frame, the log determinant of its basis, and the log mass that it accounts for."""
-
-    frame: Frame
-    log_volume: Float[Array, ""]
-    log_mass: Float[Array, ""]
-
-
-class Fitted(NamedTuple):
-    """The frame of the main mode. If `has_rival`, another has its centre at the normals `rival`."""
-
-    frame: Frame
-    rival: Float[Array, " size"]
-    has_rival: Bool[Array, ""]
-    misses_tail: Bool[Array, ""]
-    lines: Lines | None
-    status: Int[Array, ""]
 
 
 @functools.cache
@@ -130,7 +106,9 @@ def _marginal(target: LogDensity, frame: Frame, old: Array) -> tuple[Frame, Arra
     return new, moved, log_mass
 
 
-def _refine(target: LogDensity, start: Mode) -> Mode:
+def refine(target: LogDensity, start: Mode) -> Mode:
+    """Refit a frame until it settles."""
+
     def iterate(carry: tuple[Mode, Array, Array]) -> tuple[Mode, Array, Array]:
         (old, log_volume, _), rounds, _ = carry
         near = target.around(old.origin)
@@ -149,7 +127,8 @@ def _refine(target: LogDensity, start: Mode) -> Mode:
     return lax.while_loop(unsettled, iterate, (start, jnp.int32(0), jnp.array(True)))[0]
 
 
-def _first_frame(target: LogDensity) -> Frame:
+def first_frame(target: LogDensity) -> Frame:
+    """The frame of least squares, for a target that is anchored where it was built."""
     rough, sigma = guess(target.least_squares), jnp.exp(target.anchor.log_sigma)
     d = target.beta_size + (target.prior.df is not None)
     basis, inverse = (k * jnp.eye(d, dtype=target.dtype) for k in (0.25, 4.0))
@@ -162,55 +141,7 @@ def _first_frame(target: LogDensity) -> Frame:
     return Frame(target.initial_position, basis, inverse, zeros, zeros, zero, spread, zero)
 
 
-class _Search(NamedTuple):
-    start: Mode
-    best: Mode
-    rival: Array
-    rival_mass: Array
-    attempts: Array
-    going: Array
-    report: Report
-
-
-def fit_frame(target: LogDensity) -> Fitted:
-    """Fit from least squares, and again from any point that the fit does not account for."""
-    target = lax.stop_gradient(target)
-    first = _first_frame(target)
-    nothing = jnp.full_like(first.shift, -jnp.inf)
-    start = Mode(first, first.shift, nothing)
-
-    @jax.jit
-    def look(frame: Frame, other: Array) -> Report:
-        return scout(target.around(frame.origin), frame, other, first)
-
-    def attempt(search: _Search) -> _Search:
-        found = _refine(target, search.start)
-        better = (search.attempts == 0) | (found.log_mass > search.best.log_mass)
-        best, other = select(better, (found, search.best), (search.best, found))
-        report = look(best.frame, other.frame.origin)
-        matters = report.misses_other & (other.log_mass > search.rival_mass)
-        rival = select(matters, (other.frame.origin, other.log_mass), search[2:4])
-        # The new fit starts narrow, so as not to smooth a spike away.
-        narrow = best.frame._replace(
-            origin=report.lead, basis=best.frame.basis / 32, inverse=best.frame.inverse * 32
-        )
-        again = Mode(narrow, best.log_volume - len(first.share) * np.log(32).item(), nothing)
-        going = report.has_lead & ((search.attempts == 0) | (better & matters))
-        return _Search(
-            again, best, *rival, search.attempts + 1, going & (search.attempts < 3), report
-        )
-
-    blank = jax.tree.map(jnp.zeros_like, look.eval_shape(first, first.origin))
-    search = _Search(start, start, first.origin, nothing, jnp.int32(0), jnp.array(True), blank)
-    search = lax.while_loop(lambda search: search.going, attempt, search)
-    frame = search.best.frame
-    rival = frame.backward((search.rival - frame.origin)[:, None])[:, 0]
-    has_rival = search.rival_mass > search.best.log_mass + _NEGLIGIBLE
-    code = _judge(target, search.best)
-    return Fitted(frame, rival, has_rival, search.report.misses_tail, search.report.lines, code)
-
-
-def _judge(target: LogDensity, mode: Mode) -> Int[Array, ""]:
+def judge(target: LogDensity, mode: Mode) -> Int[Array, ""]:
     """Whether the posterior exists, and whether the floating type can hold it."""
     frame, squares, eps = mode.frame, target.least_squares, jnp.finfo(target.dtype).eps
     point = target.point(jnp.stack([frame.origin, target.initial_position], 1))

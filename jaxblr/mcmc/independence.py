@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxblr.core.batching import with_rank
 from jaxblr.core.platforms import platform
-from jaxblr.core.programs import compiled
 from jaxblr.mcmc.chains import Advance
-from jaxblr.mcmc.fitting import fit_frame
-from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.metropolis import decide
-from jaxblr.mcmc.target import LogDensity, over_batch
 
 # This share of the proposals is overdispersed, so that a tail which the frame lacks is visited.
 _DEFENCE = 0.04
@@ -28,7 +24,7 @@ def dispersion(size: int) -> float:
     return 1 + 2 / math.sqrt(size)
 
 
-def _draw(
+def draw_normals(
     key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any, unsure: int
 ) -> tuple[Array, Array, Array]:
     """Normals of `shape`, the factors that widen some, and a unit exponential for each column."""
@@ -60,7 +56,7 @@ def independence(
 
     def advance(key: PRNGKeyArray, state: Array, draws: int) -> tuple[Array, Array, Array]:
         (size, chains), steps = state.shape, draws * thin
-        z, factor, slack = _draw(key, (size, chains, steps + 1), state.dtype, unsure)
+        z, factor, slack = draw_normals(key, (size, chains, steps + 1), state.dtype, unsure)
         numbers = jnp.arange(steps + 1, dtype=jnp.int32)
         # The first column of each chain is where it stands. NaN there asks for a dispersed start.
         start = jnp.where(jnp.isnan(state), dispersion(size) * z[..., 0], state)
@@ -92,36 +88,3 @@ def independence(
         return each(z, chosen[:, -1]), each(quantities, chosen), rate
 
     return advance
-
-
-class IndependenceProposal(NamedTuple):
-    """A proposal that ignores where the chain is. Build it with `independence_proposal`."""
-
-    frame: Frame
-
-    def sample(self, key: PRNGKeyArray, position: Array) -> Float[Array, " size"]:
-        origin = self.frame.origin
-        z, factor, _ = _draw(key, (len(origin), 1), origin.dtype, len(origin))
-        return origin + self.frame.forward(z * factor)[0][:, 0]
-
-    def log_prob(self, proposed: Float[Array, " size"], position: Array) -> Float[Array, ""]:
-        z = self.frame.backward((proposed - self.frame.origin)[:, None])
-        return (log_proposal(z, len(z)) - self.frame.forward(z)[1])[0]
-
-
-@compiled()
-def independence_proposal(density: LogDensity) -> IndependenceProposal:
-    """A proposal for `metropolis_step`: the conjugate posterior with the prior taken in.
-
-    Alone it is fast where it fits, and sticks where it does not. `run_mcmc` checks which.
-
-    >>> from jaxblr import independent, logdensity, metropolis_init, metropolis_step
-    >>> density = logdensity(independent(), jnp.ones((50, 1)), jnp.linspace(0, 1, 50))
-    >>> state = metropolis_init(density.initial_position, density)
-    >>> _, info = metropolis_step(jax.random.key(0), state, density, independence_proposal(density))
-    >>> bool(info.acceptance_rate > 0.5)
-    True
-    """
-    return IndependenceProposal(
-        over_batch(lambda one: fit_frame(one).frame, density.batch_shape)(density)
-    )

@@ -31,6 +31,11 @@ class Settings(NamedTuple):
     def could_converge(self) -> bool:
         return self.num_chains * self.num_draws >= 4 * MIN_ESS
 
+    @property
+    def retries(self) -> bool:
+        """Whether a data set that does not converge is run again."""
+        return self.method == "auto" and self.could_converge and not self.resumed
+
     def thinning(self, size: int) -> int:
         return self.thin or (2 * size + 2 if self.method == "random_walk" else 1)
 
@@ -79,8 +84,16 @@ class Sampler(ABC):
     @abstractmethod
     def begin(
         self, key: PRNGKeyArray, number: Int[Array, ""], state: Any, settings: Settings
-    ) -> tuple[Draws, Bool[Array, ""]]:
-        """Start or resume. Gives any draws that are cheap, and whether `sample` is needed."""
+    ) -> Draws:
+        """Start or resume, and give any draws that are cheap."""
+
+    def takes(self, state: Any) -> Bool[Array, "..."]:
+        """Which data sets need `sample`."""
+        return state.status == 0
+
+    def fallback(self) -> "Sampler | None":
+        """The sampler whose passes come after this one's, if there is one."""
+        return None
 
     @abstractmethod
     def sample(

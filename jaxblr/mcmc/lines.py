@@ -1,22 +1,16 @@
-"""Search along one coefficient at every scale at once.
+"""Scan along one coefficient at every scale at once.
 
 A prior that is not log-concave can give a coefficient a spike at the prior's peak and a shoulder a
-thousand times as wide. No normal proposal covers both, and no local move crosses between them.
+thousand times as wide. A frame covers only one of them.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.special import ndtr
 from jaxtyping import Array, Float
 
-from jaxblr.core.floats import einsum
 from jaxblr.mcmc.frame import Frame
-
-_TRIES = 12
 
 
 class Lines(NamedTuple):
@@ -57,39 +51,3 @@ def compensated(frame: Frame, p: int) -> Float[Array, "d p"]:
     """Along the basis, the shortest moves that add one to a coefficient: the others make up."""
     rows = frame.basis[:p]
     return (rows / jnp.sum(rows**2, 1, keepdims=True)).T
-
-
-class Jump(NamedTuple):
-    """Redraw some coefficients, one at a time, by resampling tries against the present value."""
-
-    lines: Lines
-    frame: Frame
-    density: Callable[[Array], Array]
-
-    @property
-    def noise_size(self) -> int:
-        """How many normals each chain needs for one call."""
-        return -(-self.lines.centre.shape[1] // 4) * (_TRIES + 2)
-
-    def __call__(self, normals: Array, z: Float[Array, "size chains"]) -> Array:
-        uniforms = ndtr(normals).reshape(-1, _TRIES + 2, z.shape[1])
-        return lax.scan(lambda z, uniform: (self._once(uniform, z), None), z, uniforms)[0]
-
-    def _once(self, uniform: Array, z: Array) -> Array:
-        frame, p = self.frame, self.lines.centre.shape[1]
-        # A coefficient moves alone or with the others making up for it, with σ held.
-        choice = jnp.minimum((2 * p * uniform[0]).astype(jnp.int32), 2 * p - 1)
-        direction = jnp.concatenate([compensated(frame, p), frame.inverse[:, :p]], 1)[:, choice]
-        offsets = frame.forward(z)[0]
-        if frame.has_sigma:
-            direction *= jnp.sqrt(frame.conditional(offsets[-1])[1])
-            direction = jnp.pad(direction, [(0, 1), (0, 0)])
-        own = jax.tree.map(lambda x: x[:, choice % p], self.lines)
-        here = jnp.take_along_axis(offsets, choice[None] % p, 0)
-        values = jnp.concatenate([here, own.place(uniform[2:])])
-        tries = z[:, None] + einsum("ic,kc->ikc", direction, values - here)
-        weights = self.density(tries.reshape(len(z), -1)).reshape(values.shape)
-        weights = jnp.where(jnp.isfinite(weights), weights - own.log_prob(values), -jnp.inf)
-        passed = jnp.cumsum(jax.nn.softmax(weights, 0), 0)
-        chosen = jnp.argmax(passed > uniform[1:2] * passed[-1:], 0)
-        return jnp.take_along_axis(tries, chosen[None, None], 1)[:, 0]

@@ -20,7 +20,6 @@ from jaxblr.core.sharding import ignoring_mesh
 from jaxblr.linalg.kernels.substitution import solve_rows
 from jaxblr.mcmc.chains import Advance, piecewise, stepwise
 from jaxblr.mcmc.frame import product
-from jaxblr.mcmc.lines import Jump
 from jaxblr.mcmc.metropolis import MetropolisState, decide, metropolis_init, normals_and_slack
 
 _MAX_LEAPS = 64
@@ -63,11 +62,10 @@ class Trajectory(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """A local move on a log density of columns, after a `jump` if there is one."""
+    """A local move on a log density of columns."""
 
     density: Callable[[Array], Array]
     hamiltonian: bool
-    jump: Jump | None = None
 
     def first_tuning(self, size: int, dtype: Any) -> Tuning:
         step = 0.8 * size**-0.25 if self.hamiltonian else 2.38 / math.sqrt(size)
@@ -109,9 +107,6 @@ class Kernel(NamedTuple):
         return path._replace(start=select(path.left == 0, kept, path.start)), rates
 
     def set_off(self, normals: Array, start: Walkers, tuning: Tuning) -> Trajectory:
-        if self.jump is not None:
-            first, normals = jnp.split(normals, [self.jump.noise_size])
-            start = self.at(self.jump(first, start.position))
         # Steps of varied length break resonances, and the short ones get through stiff regions.
         step = tuning.step * (0.9 + 0.5 * lax.erf(normals[:1] / math.sqrt(2)))
         leaps = jnp.clip(jnp.ceil(tuning.duration / tuning.step), 1, _MAX_LEAPS).astype(jnp.int32)
@@ -168,8 +163,7 @@ def local_moves(kernel: Kernel, warmup: int, thin: ArrayLike) -> Advance:
         (size, chains), dtype = walkers.position.shape, walkers.position.dtype
 
         def randomness(key: PRNGKeyArray, steps: int) -> tuple[Array, Array]:
-            rows = size + 1 + (0 if kernel.jump is None else kernel.jump.noise_size)
-            normals, slack = normals_and_slack(key, (rows, steps, chains), dtype)
+            normals, slack = normals_and_slack(key, (size + 1, steps, chains), dtype)
             return normals.swapaxes(0, 1), slack
 
         def adapted(step: Array, count: Array, rates: Rates) -> tuple[Array, Array]:

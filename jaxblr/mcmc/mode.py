@@ -12,9 +12,9 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxblr.core.floats import einsum, matvec
 from jaxblr.core.programs import compiled
 from jaxblr.core.status import Status, first_failure
-from jaxblr.mcmc.fitting import fit_frame
 from jaxblr.mcmc.joint import Prior
 from jaxblr.mcmc.problem import logdensity
+from jaxblr.mcmc.search import fit_frame
 from jaxblr.mcmc.target import LogDensity, over_batch
 from jaxblr.special.minimise import descend
 

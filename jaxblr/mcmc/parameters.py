@@ -25,11 +25,19 @@ def is_distribution(source: Any) -> bool:
     return module is not None and isinstance(source, module.Distribution)
 
 
+def _classes(names: tuple[str, ...]) -> tuple[type, ...]:
+    exported = vars(sys.modules["numpyro.distributions"])
+    return tuple(exported[name] for name in names if name in exported)
+
+
 def is_family(source: Any, *names: str) -> bool:
-    """Whether `source` is exactly one of these NumPyro classes."""
-    return is_distribution(source) and any(
-        type(source) is getattr(sys.modules["numpyro.distributions"], name) for name in names
-    )
+    """Whether `source` is exactly one of these classes, which NumPyro exports."""
+    return is_distribution(source) and type(source) in _classes(names)
+
+
+def is_instance(source: Any, *names: str) -> bool:
+    """The same for those classes and their subclasses."""
+    return is_distribution(source) and isinstance(source, _classes(names))
 
 
 def map_parameters(

@@ -42,6 +42,12 @@ class IndependentPrior:
         return errors.df if learned else None  # type: ignore[union-attr]
 
     @property
+    def scalars(self) -> list[tuple[Density, int]]:
+        """The priors of ν and of σ, where they are unknown, with the power that each is of."""
+        parts = [(self.df, 1), (self.noise, self.power)]
+        return [(part, power) for part, power in parts if isinstance(part, Density)]
+
+    @property
     def batch_shape(self) -> Shape:
         parts = jax.tree.leaves(self, _is_part)
         return jnp.broadcast_shapes(

@@ -33,7 +33,7 @@ from jaxblr.mcmc.problem import prepare
 from jaxblr.mcmc.progress import reporting
 from jaxblr.mcmc.sampler import Metropolis
 
-Method = Literal["auto", "independence", "hmc", "random_walk"]
+Method = Literal["auto", "independence", "hmc", "jumps", "random_walk"]
 
 # A run that works on this many numbers takes seconds, and is compiled to report its progress.
 _LONG = 2**26
@@ -67,8 +67,10 @@ def run_mcmc(
 
     Args:
         method: "auto" tries independence proposals, and gives each data set that they do not fit
-            Hamiltonian moves, thinned as far as it needs. The others run one kernel as it is.
-        num_warmup: Draws to drop. By default 23 for independence proposals, 300 otherwise.
+            Hamiltonian moves, or jumps if it has several modes, thinned as far as it needs. The
+            others run one kernel as it is, but that "hmc" too jumps where there are modes.
+        num_warmup: Draws to drop. By default 23 for independence proposals, 100 for jumps and
+            300 otherwise.
         thin: The least steps for each draw. By default 1, but 2 for the Gibbs sampler and twice
             the dimension for the random walk.
         state: The `.state` of a run with the same model and method, to go on with no warm-up.
@@ -106,25 +108,27 @@ def run_mcmc(
     short &= platform().on_host
     with reporting("sampling", 1, bool(shown)):
         first = _program(_first_pass, short)
-        sampler, draws, extra = first(key, prior, *data, state, settings, shown)
-        traced = isinstance(extra, jax.core.Tracer)
+        samplers, draws, extras = first(key, prior, *data, state, settings, shown)
+        traced = isinstance(extras, jax.core.Tracer)
         if not traced:
-            jax.block_until_ready(extra)
-            sampler.complain()
+            extras = np.asarray(extras)
+            samplers[0].complain()
     if method == "independence":
         return draws
     rows = (None,) * 4 if getattr(prior, "row_precision", None) is None else data
-
-    carry = draws, extra, np.int32(0)
     if traced:
-        return _remaining_passes(key, sampler, carry[0], extra, settings, *rows)
+        return _remaining_passes(key, samplers, draws, extras, settings, *rows)
+
     # From Python, the later passes are compiled and run only if some data set needs them.
-    label = sampler.pace.label
-    while needed := int(np.count_nonzero(carry[1])):
-        with reporting(label, -(-needed // _group(sampler, draws, settings)), bool(shown)):
-            carry = _program(_next_pass, short)(key, sampler, *carry, settings, shown, *rows)
-            carry, label = jax.block_until_ready(carry), "thinning further"
-    return carry[0]
+    for number, sampler in enumerate(samplers):
+        label, attempt = sampler.pace.label, np.int32(0)
+        while needed := int(np.count_nonzero(extras[number])):
+            with reporting(label, -(-needed // _group(sampler, draws, settings)), bool(shown)):
+                again = _program(_next_pass, short)
+                given = draws, extras[number:], attempt, settings, shown
+                draws, later, attempt = again(key, sampler, *given, *rows)
+                extras, label = np.concatenate([extras[:number], later]), "thinning further"
+    return draws
 
 
 @functools.cache
@@ -181,8 +185,8 @@ def _first_pass(
     state: Any,
     settings: Settings,
     shown: bool | None,
-) -> tuple[Sampler, Draws, Int[Array, " total"]]:
-    """Begin every data set, and give the extra thinning of its next pass: 0 if it needs none."""
+) -> tuple[list[Sampler], Draws, Int[Array, "samplers total"]]:
+    """Begin every data set. Gives its extra thinning under each sampler: 0 if it needs none."""
     rows = check_rows(X, y, precision, mask)
     if isinstance(prior, HierarchicalPrior):
         sampler = prior.sampler(rows, settings.method)
@@ -200,12 +204,13 @@ def _first_pass(
     settings = _with_progress(settings, shown, total * sampler.cost, 1 / chunks)
     states = _rebatch(state, batch, (total,))
 
-    def of_chunk(sets: Window) -> tuple[Draws, Array]:
+    def of_chunk(sets: Window) -> Draws:
         return _each(lambda *own: sampler.begin(key, *own, settings), sets.indices, states)
 
-    draws, needed = map_windows(of_chunk, total, limit)
-    extra = jnp.where(needed, draws.state.extra_thinning, 0)
-    return sampler.holding(None), _rebatch(draws, (total,), batch), extra
+    draws, sampler = map_windows(of_chunk, total, limit), sampler.holding(None)
+    samplers = [one for one in (sampler, sampler.fallback()) if one is not None]
+    extras = [jnp.where(one.takes(draws.state), draws.state.extra_thinning, 0) for one in samplers]
+    return samplers, _rebatch(draws, (total,), batch), jnp.stack(extras)
 
 
 def _in_unison(sampler: Sampler) -> bool:
@@ -226,7 +231,7 @@ def _next_pass(
     key: PRNGKeyArray,
     sampler: Sampler,
     draws: Draws,
-    extra: Int[Array, " total"],
+    extras: Int[Array, "samplers total"],
     attempt: Int[Array, ""],
     settings: Settings,
     shown: bool | None,
@@ -234,9 +239,9 @@ def _next_pass(
     y: ArrayLike | None,
     precision: ArrayLike | None,
     mask: ArrayLike | None,
-) -> tuple[Draws, Int[Array, " total"], Int[Array, ""]]:
-    """Sample each data set whose `extra` is not 0, and find that of the pass after this."""
-    group, pace = _group(sampler, draws, settings), sampler.pace
+) -> tuple[Draws, Int[Array, "samplers total"], Int[Array, ""]]:
+    """Sample each data set whose first `extras` is not 0, and find those of the passes to come."""
+    group, pace, extra = _group(sampler, draws, settings), sampler.pace, extras[0]
     sampler = sampler.holding(None if X is None else check_rows(X, y, precision, mask))
     batch, total = sampler.batch_shape, len(extra)
     settings = _with_progress(settings, shown, pace.steps * total * sampler.cost, 1.0)
@@ -257,25 +262,37 @@ def _next_pass(
             group,
             jnp.argmin(extra).astype(jnp.int32),
         )
-    retries = settings.method == "auto" and settings.could_converge and not settings.resumed
-    extra = jnp.where(retries & (attempt + 1 < pace.attempts), _further(draws, extra, pace), 0)
-    return _rebatch(draws, (total,), batch), extra, attempt + 1
+    retries = settings.retries & (attempt + 1 < pace.attempts)
+    extras = extras.at[0].set(jnp.where(retries, _further(draws, extra, pace), 0))
+    if (fallback := sampler.fallback()) is not None:
+        handed_over = fallback.takes(draws.state).astype(jnp.int32)
+        extras = extras.at[1].set(jnp.where(extra > 0, handed_over, extras[1]))
+    return _rebatch(draws, (total,), batch), extras, attempt + 1
 
 
 @compiled("settings")
 def _remaining_passes(
-    key: PRNGKeyArray, sampler: Sampler, draws: Draws, extra: Array, settings: Settings, *rows: Any
+    key: PRNGKeyArray,
+    samplers: list[Sampler],
+    draws: Draws,
+    extras: Array,
+    settings: Settings,
+    *rows: Any,
 ) -> Draws:
-    """All later passes as one loop, for a caller who cannot look at which are needed."""
+    """All later passes as loops, for a caller who cannot look at which are needed."""
 
-    def again(carry: tuple) -> tuple:
-        draws, extra, attempt = carry
-        return _next_pass(key, sampler, draws, extra, attempt, settings, False, *rows)
+    def again(sampler: Sampler, carry: tuple) -> tuple:
+        return _next_pass(key, sampler, *carry, settings, False, *rows)
 
     def remaining() -> Draws:
-        return lax.while_loop(lambda carry: carry[1].any(), again, (draws, extra, jnp.int32(0)))[0]
+        found, later = draws, extras
+        for sampler in samplers:
+            start, step = (found, later, jnp.int32(0)), functools.partial(again, sampler)
+            found, later, _ = lax.while_loop(lambda carry: carry[1][0].any(), step, start)
+            later = later[1:]
+        return found
 
-    return remaining() if _in_unison(sampler) else one_at_a_time(remaining)
+    return remaining() if _in_unison(samplers[0]) else one_at_a_time(remaining)
 
 
 def _further(draws: Draws, extra: Array, pace: Pace) -> Int[Array, " total"]:

@@ -1,4 +1,4 @@
-"""Sample one data set: independence proposals first, and local moves where they do badly."""
+"""Sample one data set: independence proposals first, then local moves or jumps if need be."""
 
 import dataclasses
 import functools
@@ -14,17 +14,18 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxblr.core.batching import Shape, chunk_elements, even_size, with_rank
 from jaxblr.core.rows import Rows
 from jaxblr.core.status import Status, first_failure
-from jaxblr.mcmc.chains import Record, run_chains
+from jaxblr.mcmc.chains import Record, run_chains, stepwise
 from jaxblr.mcmc.diagnostics import Diagnostics
 from jaxblr.mcmc.draws import ChainState, Draws
-from jaxblr.mcmc.fitting import fit_frame
 from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.independence import dispersion, independence
 from jaxblr.mcmc.interface import Pace, Sampler, Settings, least_ess, report, resume
-from jaxblr.mcmc.lines import Jump
+from jaxblr.mcmc.jumps import Jumps
 from jaxblr.mcmc.local import Adapting, Kernel, Rates, Walkers, local_moves
+from jaxblr.mcmc.priors import IndependentPrior
 from jaxblr.mcmc.problem import Problem
-from jaxblr.mcmc.target import LogDensity
+from jaxblr.mcmc.search import fit_frame
+from jaxblr.mcmc.target import LogDensity, Point
 
 _MAX_DIVERGENCE = 0.02
 
@@ -47,11 +48,15 @@ class Metropolis(Sampler):
         return self.problem.least_squares.target.shape[-1] + 2 + rows
 
     def holding(self, rows: Rows | None) -> Sampler:
-        return Metropolis(self.problem._replace(rows=rows))
+        return type(self)(self.problem._replace(rows=rows))
 
-    def begin(
-        self, key: PRNGKeyArray, number: Array, state: Any, settings: Settings
-    ) -> tuple[Draws, Array]:
+    def takes(self, state: Any) -> Array:
+        return state.uses_local_moves & ~state.uses_jumps & (state.status == 0)
+
+    def fallback(self) -> Sampler | None:
+        return Jumping(self.problem) if _can_jump(self.problem.prior) else None
+
+    def begin(self, key: PRNGKeyArray, number: Array, state: Any, settings: Settings) -> Draws:
         target = self.problem.target(number)
         if state is None:
             state = _begin(target, settings)
@@ -59,14 +64,13 @@ class Metropolis(Sampler):
             state = resume(state, target.size, target.dtype, target.status)
             if settings.method != "auto":
                 local = jnp.array(settings.method != "independence")
-                state = state._replace(uses_local_moves=local)
+                jumps = state.uses_jumps & (settings.method in ("hmc", "jumps"))
+                state = state._replace(uses_local_moves=local, uses_jumps=jumps)
         run = functools.partial(_sample_independently, settings=settings)
         arguments = jax.random.fold_in(key, 2 * number), target, state
         if settings.method in ("auto", "independence"):
-            draws = run(*arguments)
-        else:
-            draws = _pending(jax.eval_shape(run, *arguments), state)
-        return draws, draws.state.uses_local_moves & (draws.state.status == 0)
+            return run(*arguments)
+        return _pending(jax.eval_shape(run, *arguments), state)
 
     def sample(
         self, key: PRNGKeyArray, number: Array, attempt: Array, state: Any, settings: Settings
@@ -74,6 +78,34 @@ class Metropolis(Sampler):
         key = jax.random.fold_in(key, 2 * number + 1)
         keys = jax.random.fold_in(key, 0), jax.random.fold_in(key, attempt + 1)
         return _sample_locally(keys, self.problem.target(number), state, settings)
+
+
+@register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Jumping(Metropolis):
+    """The sampler for the data sets that have several modes, or that defeat local moves."""
+
+    pace = Pace("jumps", 256, in_unison=False, attempts=3, most_thinning=32, worst_rhat=1.5)
+
+    def takes(self, state: Any) -> Array:
+        return state.uses_jumps & (state.status == 0)
+
+    def fallback(self) -> None:
+        return None
+
+    def sample(
+        self, key: PRNGKeyArray, number: Array, attempt: Array, state: Any, settings: Settings
+    ) -> Draws:
+        key = jax.random.fold_in(jax.random.fold_in(key, 2 * number + 1), attempt + 100)
+        return _sample_by_jumps(key, self.problem.target(number), state, settings)
+
+
+def _can_jump(prior: IndependentPrior) -> bool:
+    """Jumps need a box for a support, and are of no use if the posterior is sure to be simple."""
+    simple = prior.beta.is_log_concave and prior.row_precision is None
+    if simple and (prior.knows_sigma or (prior.beta.is_flat and prior.noise.is_scale_invariant)):
+        return False
+    return prior.beta.transform is None
 
 
 def _step_cost(target: LogDensity) -> int:
@@ -84,29 +116,39 @@ def _step_cost(target: LogDensity) -> int:
 def _evaluate(target: LogDensity, frame: Frame, z: Array) -> tuple[Array, Array]:
     """The log density of columns of normals, and the quantities there."""
     offsets, log_jacobian = frame.forward(z)
-    point = target.point(frame.origin[:, None] + offsets)
+    return target.at(offsets) + log_jacobian, _quantities(
+        target, target.point(frame.origin[:, None] + offsets)
+    )
+
+
+def _quantities(target: LogDensity, point: Point) -> Array:
     rest = [] if target.prior.knows_sigma else [target.variance(point)]
     rest += [] if point.df is None else [point.df]
-    return target.at(offsets) + log_jacobian, jnp.concatenate(
-        [point.beta, *(x[None] for x in rest)]
-    )
+    return jnp.concatenate([point.beta, *(x[None] for x in rest)])
 
 
 def _begin(target: LogDensity, settings: Settings) -> ChainState:
     """Fit the frame. Normals of NaN stand for a dispersed start that is yet to be drawn."""
-    fitted = fit_frame(target)
-    in_rival = fitted.has_rival & (jnp.arange(settings.num_chains) % 2 == 1)
-    kernel = Kernel(target.at, settings.method != "random_walk")
+    fitted, method = fit_frame(target), settings.method
+    frame, kernel = fitted.frame, Kernel(target.at, method != "random_walk")
+    gaps = fitted.modes.starts(settings.num_chains) - frame.origin[:, None]
+    in_rival = fitted.has_rival & (gaps != 0).any(0)
+    # The frame has one bump for σ and one for ν, and does not look for their prior's components.
+    misses_tail = fitted.misses_tail | any(part.is_mixture for part, _ in target.prior.scalars)
+    jumps = (fitted.has_rival | misses_tail) & (method in ("auto", "hmc")) | (method == "jumps")
     return ChainState(
-        fitted.frame,
+        frame,
         kernel.first_tuning(target.size, target.dtype),
-        fitted.lines,
-        jnp.where(in_rival[None], fitted.rival[:, None], jnp.nan),
-        jnp.array(settings.method in ("hmc", "random_walk")),
-        jnp.int32(1),
-        fitted.has_rival,
-        fitted.misses_tail,
-        fitted.status,
+        fitted.modes,
+        normals=jnp.where(in_rival[None], frame.backward(gaps), jnp.nan),
+        values=jnp.full_like(gaps, jnp.nan),
+        uses_local_moves=jnp.array(method not in ("auto", "independence")),
+        uses_jumps=jumps & _can_jump(target.prior),
+        extra_thinning=jnp.int32(1),
+        has_rival=fitted.has_rival,
+        misses_tail=misses_tail,
+        unsettled=fitted.unsettled,
+        status=fitted.status,
     )
 
 
@@ -122,7 +164,7 @@ def _sample_independently(
     schedule = settings.schedule(settings.warmup(23), thin * _step_cost(target))
     normals, record = run_chains(key, advance, state.normals, schedule)
     record = record._replace(rates=Rates(record.rates, jnp.zeros_like(record.rates)))
-    draws = _report(target, state._replace(normals=normals), record, settings)
+    draws = _report(target, state._replace(normals=normals), record, settings, ~state.misses_tail)
     if settings.method != "auto":
         return draws
     local = state.uses_local_moves
@@ -150,12 +192,10 @@ def _sample_locally(
     keys: tuple[Array, Array], target: LogDensity, state: ChainState, settings: Settings
 ) -> Draws:
     """Warm up and run a local kernel."""
-    frame, lines, warmup = state.frame, state.lines, settings.warmup(300)
+    frame, warmup = state.frame, settings.warmup(300)
     target, thin = target.around(frame.origin), settings.thinning(target.size)
     density = jax.jit(lambda z: _evaluate(target, frame, z)[0])
-    hamiltonian = settings.method != "random_walk"
-    jump = Jump(lines, frame, density) if hamiltonian and lines is not None else None
-    kernel = Kernel(density, hamiltonian, jump)
+    kernel = Kernel(density, settings.method != "random_walk")
     move = local_moves(kernel, warmup, thin * state.extra_thinning)
 
     def advance(key: PRNGKeyArray, at: Adapting, draws: int) -> tuple[Adapting, Array, Rates]:
@@ -167,7 +207,34 @@ def _sample_locally(
     schedule = settings.schedule(warmup, 4 * target.size, tunes=True)
     at, record = run_chains(keys[1], advance, at, schedule)
     state = state._replace(tuning=at.tuning, normals=at.walkers.position)
-    return _report(target, state, record, settings)
+    draws = _report(target, state, record, settings, ~state.misses_tail)
+    hands_over = settings.retries and _can_jump(target.prior)
+    return draws._replace(state=state._replace(uses_jumps=(draws.status != 0) & hands_over))
+
+
+def _sample_by_jumps(
+    key: PRNGKeyArray, target: LogDensity, state: ChainState, settings: Settings
+) -> Draws:
+    """Run the kernel of `jumps`, with the chains shared out among the modes."""
+    kernel, chains = Jumps.build(target, state.modes), settings.num_chains
+    target, p = kernel.target, target.beta_size
+    move = stepwise(
+        jax.vmap(kernel.step),
+        jnp.transpose,
+        settings.thinning(target.size) * state.extra_thinning,
+        functools.partial(kernel.noise, chains),
+    )
+
+    def advance(key: PRNGKeyArray, at: Array, draws: int) -> tuple[Array, Array, Rates]:
+        at, seen, moved = move(key, at, draws)
+        point = target.unmapped().point(seen.reshape(target.size, -1))
+        return at, _quantities(target, point).reshape(seen.shape), Rates(moved, 0 * moved)
+
+    fresh = target.values_at(state.modes.starts(chains))[0]
+    start = jnp.where(jnp.isnan(state.values), fresh, state.values)
+    schedule = settings.schedule(settings.warmup(100), 64 * (p + 4))
+    at, record = run_chains(key, advance, start.T, schedule)
+    return _report(target, state._replace(values=at.T), record, settings, True)
 
 
 def _disperse(key: PRNGKeyArray, kernel: Kernel, normals: Array) -> Walkers:
@@ -182,11 +249,13 @@ def _disperse(key: PRNGKeyArray, kernel: Kernel, normals: Array) -> Walkers:
     return jax.tree.map(lambda x: jnp.take_along_axis(x, with_rank(chosen, x.ndim), 0)[0], tries)
 
 
-def _report(target: LogDensity, state: ChainState, record: Record, settings: Settings) -> Draws:
+def _report(
+    target: LogDensity, state: ChainState, record: Record, settings: Settings, reaches_all: Any
+) -> Draws:
+    """A record as draws. No diagnostic can tell whether the kernel `reaches_all` of the mass."""
     p, prior = len(target.anchor.beta), target.prior
-    converged = record.diagnostics.converged.all()
+    converged = record.diagnostics.converged.all() & reaches_all & ~state.unsettled
     converged &= record.rates.divergence.mean() <= _MAX_DIVERGENCE
-    converged &= ~state.misses_tail | (state.uses_local_moves & (settings.method != "random_walk"))
     converged &= ~state.has_rival | (settings.num_chains > 1)
     if prior.knows_sigma:
         known, total = prior.noise ** (2 / prior.power), record.draws[0].size

@@ -1,7 +1,7 @@
-"""Try the places where a regression's posterior has a second mode, if it has one.
+"""Try the places where a regression's posterior has another mode, if it has one.
 
 A prior at odds with the data can be believed, at the price of a larger σ, for one coefficient or
-for all of them. Heavy-tailed errors can disown the rows of high leverage.
+for all of them. A mixture has a mode for each component. Heavy-tailed errors can disown some rows.
 """
 
 import math
@@ -9,91 +9,160 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxblr.core.floats import einsum, matvec
+from jaxblr.core.floats import einsum
+from jaxblr.mcmc.distributions import Components
 from jaxblr.mcmc.frame import Frame
-from jaxblr.mcmc.lines import Lines, compensated, lines
+from jaxblr.mcmc.lines import compensated, lines
+from jaxblr.mcmc.modes import Mode
+from jaxblr.mcmc.subsets import ignores_prior, subset_fits
 from jaxblr.mcmc.target import LogDensity
 
 # A point is missed by a frame if the posterior exceeds it there by this much, in logs.
 _EXCESS = 4.0
 # The share of a coefficient's mass and variance that a frame may miss.
 _TOLERATED = 0.02
+# A missed point matters if its log density is above this, beside that at the frame's centre.
+_NOTICEABLE = -6.0
+
+
+class Landmarks(NamedTuple):
+    """What is known of a posterior before any frame is fitted to it."""
+
+    first: Frame
+    """The frame of least squares."""
+    peaks: Components | None
+    """The components of each coefficient's prior. Their centres are positions."""
+    fits: Float[Array, "size m"] | None
+    """Robust fits to subsets of the rows."""
+
+
+def prior_components(target: LogDensity, first: Frame) -> Components:
+    """Those of each coefficient's prior, as seen from the least-squares frame."""
+    p = target.beta_size
+    reach = 8 * jnp.linalg.norm(first.basis[:p], axis=1)
+    return target.prior.beta.components(target.anchor.beta, first.origin[:p], reach)
+
+
+def find_landmarks(target: LogDensity, first: Frame) -> Landmarks:
+    if target.prior.beta.transform is not None:
+        return Landmarks(first, None, None)
+    peaks = prior_components(target, first)
+    has_rows = target.robust is not None and len(target.robust.y) > 0
+    fits = subset_fits(target, first, peaks) if has_rows else None
+    return Landmarks(
+        first, peaks._replace(centre=target.beta_walls.position_near(peaks.centre)), fits
+    )
 
 
 class Report(NamedTuple):
-    """What a frame misses: a promising position, a given other one, or a coefficient's tail."""
+    """What the best frame misses, and the most promising position that no frame accounts for."""
 
     lead: Float[Array, " size"]
-    has_lead: Bool[Array, ""]
-    misses_other: Bool[Array, ""]
+    promise: Float[Array, ""]
+    """The log density at the lead, beside that at the centre of the best frame."""
+    tried: Bool[Array, " leads"]
+    """The places that have been leads, or were close to one."""
+    misses_mode: Bool[Array, " modes"]
     misses_tail: Bool[Array, ""]
-    lines: Lines | None
+    unsettled: Bool[Array, ""]
+    """Whether there is mass that no move of one coefficient leads to, and that no frame covers."""
 
 
-def scout(target: LogDensity, frame: Frame, other: Array, first: Frame) -> Report:
-    """Scout for a target around the origin of its frame. `first` is that of least squares."""
+def scout(
+    target: LogDensity,
+    frame: Frame,
+    marks: Landmarks,
+    modes: Mode,
+    others: Int[Array, ""],
+    tried: Array,
+) -> Report:
+    """Scout for a target around the origin of its best frame. It has so many `others` in `modes`."""
     d, p, prior = len(frame.share), target.beta_size, target.prior.beta
-    leads, scanned = [jnp.zeros((d, 1), target.dtype)], None
-    if prior.transform is None:
-        peak = target.beta_walls.nearest(prior.peak(target.anchor.beta))
-        gaps = (peak - frame.origin[:p])[None]
+    origin, scanned = frame.origin[:d, None], None
+    leads = {"centre": origin}
+    if marks.peaks is not None:
+        peaks, values = marks.peaks.centre, marks.peaks.centre
         if not prior.is_log_concave:
-            scanned, k = lines(peak, frame, first), 3 * min(32, 4 + 256 // p)
+            scanned, k = lines(peaks[0], frame, marks.first), 3 * min(32, 4 + 256 // p)
             grid = scanned.place(jnp.asarray((np.arange(k)[:, None] + 0.5) / k, target.dtype))
-            gaps = jnp.concatenate([grid, -2 * frame.origin[None, :p], gaps])
-        # Each coefficient alone, with the others making up for it; then all at the prior's peak.
-        directions = einsum("ik,kj->ij", frame.basis, compensated(frame, p))
-        leads.append((directions[:, None] * gaps[None]).reshape(d, -1))
-        leads.append(jnp.pad(gaps[-1], (0, d - p))[:, None])
+            leads["scan"] = _one_by_one(frame, frame.origin[None, :p] + grid)
+            values = jnp.concatenate([peaks, -frame.origin[None, :p]])
+        leads["one peak"] = _one_by_one(frame, values)
+        leads["all peaks"] = jnp.concatenate([peaks.T, jnp.tile(origin[p:], (1, len(peaks)))])
     # Least squares may be a mode, or a saddle with another mode beyond it.
-    leads.append((first.origin - frame.origin)[:d, None] * np.array([[1, 2]], target.dtype))
+    gap = marks.first.origin[:d, None] - origin
+    leads["least squares"] = origin + gap * np.array([[1, 2]], target.dtype)
     if frame.has_sigma:
         # As σ grows, the conditional mean moves from the data's fit to the prior's centre.
         wider = jnp.array([0.5, 1, 2, 3, 5, 8], target.dtype)
-        leads.append(frame.assemble(frame.conditional(wider)[0], wider)[:d])
-    offsets = jnp.concatenate(leads, 1)
+        leads["wider"] = origin + frame.assemble(frame.conditional(wider)[0], wider)[:d]
+    positions = jnp.concatenate(list(leads.values()), 1)
     if frame.has_sigma:
-        offsets = _with_best_sigma(target, frame, offsets)
-    if target.robust is not None and prior.transform is None:
-        offsets = jnp.concatenate([offsets, _without_leverage(target, frame)[:, None]], 1)
-    offsets = jnp.concatenate([offsets, (other - frame.origin)[:, None]], 1)
+        positions = _with_best_sigma(target, frame, positions)
+    complete = {} if marks.fits is None else {"fits": marks.fits}
+    complete["modes"] = modes.frame.origin.T
+    positions = jnp.concatenate([positions, *complete.values()], 1)
+    kind = np.concatenate([[name] * x.shape[1] for name, x in (leads | complete).items()])
+    values = target.at(positions - frame.origin[:, None], positions)
+    centres = -len(modes.log_mass)
 
-    z = frame.backward(offsets)
-    height = target.at(offsets) + frame.forward(z)[1]
-    height = jnp.where(jnp.isfinite(height), height - height[0], -jnp.inf)
-    missed = height + jnp.sum(z**2, 0) / 2 > _EXCESS
-    promise = jnp.where(missed, height, -jnp.inf)[:-1]
-    lead = frame.origin + offsets[:, jnp.argmax(promise)]
-    misses_tail = jnp.zeros((), bool)
+    def seen_from(frame: Frame, centre: Array) -> tuple[Array, Array, Array]:
+        """The normals of each position, its log density beside the centre's, and if it is missed."""
+        z = frame.backward(positions - frame.origin[:, None])
+        height = values - centre + frame.forward(z)[1] - jnp.log(frame.spread) * frame.has_sigma
+        height = jnp.where(jnp.isfinite(height), height, -jnp.inf)
+        return z, height, height + jnp.sum(z**2, 0) / 2 > _EXCESS
+
+    def also_missed(number: Array, so_far: Array) -> Array:
+        mode = modes.at(number)
+        return so_far & (
+            seen_from(mode.frame, values[centres:][number])[2] | ~modes.matters[number]
+        )
+
+    z, height, missed = seen_from(frame, values[0])
+    unexplained = missed & (kind != "modes")
+    if centres < -1:
+        unexplained = lax.fori_loop(jnp.int32(0), others, also_missed, unexplained)
+    promise = jnp.where(unexplained & ~tried, height, -jnp.inf)
+    best = jnp.argmax(promise)
+    close = ((z - z[:, best, None]) ** 2).sum(0) <= 0.02 * (z[:, best] ** 2).sum()
+
+    misses_tail = (missed & (height > _NOTICEABLE) & (kind == "fits")).any()
     if scanned is not None:
         spread = scanned.width[2:]
-        mass = jnp.exp(promise[1 : 1 + k * p].reshape(k, p) - scanned.log_prob(grid)) / spread
+        along = jnp.where(missed, height, -jnp.inf)[1 : 1 + k * p].reshape(k, p)
+        mass = jnp.exp(along - scanned.log_prob(grid)) / spread
         share = (mass * (1 + (grid / spread) ** 2)).mean(0) / math.sqrt(2 * math.pi)
-        misses_tail = share.max() > _TOLERATED
-    return Report(lead, promise.max() > -15 - d, missed[-1], misses_tail, scanned)
-
-
-def _with_best_sigma(target: LogDensity, frame: Frame, offsets: Float[Array, "d m"]) -> Array:
-    """Give each column the σ that its residuals ask for, relative to the first column's."""
-    offsets = jnp.pad(offsets, [(0, 1), (0, 0)])
-    squares = target.least_squares.sum_of_squares(
-        target.point(frame.origin[:, None] + offsets).beta
+        at_peak = (
+            missed & (height > _NOTICEABLE) & np.char.find(kind, "peak").clip(0).astype(bool)
+        ).any()
+        misses_tail |= (share.max() > _TOLERATED) | at_peak
+    alone = kind == "fits"
+    alone[alone] &= ignores_prior(p)[: alone.sum()]
+    stray = (alone & ~tried) | ((kind == "all peaks") & (prior.is_joint and prior.is_mixture))
+    unsettled = (stray & unexplained & (height > -2)).any()
+    return Report(
+        positions[:, best], promise[best], tried | close, missed[centres:], misses_tail, unsettled
     )
-    return offsets.at[-1].set(jnp.log(jnp.where(squares[0] > 0, squares / squares[0], 1)) / 2)
 
 
-def _without_leverage(target: LogDensity, frame: Frame) -> Float[Array, " size"]:
-    """The least-squares fit to the rows of less than average leverage."""
-    assert target.robust is not None
-    p, d, residuals = target.beta_size, len(frame.share), target.anchor.residuals
-    X = einsum("np,pd->nd", target.robust.X, frame.basis[:p] * jnp.exp(-target.anchor.log_sigma))
-    leverage = jnp.sum(X**2, 1)
-    kept = (leverage > 0) & (leverage * target.robust.count <= 1.001 * leverage.sum())
-    X = jnp.where(kept[:, None], X, 0)
-    gram = einsum("ni,nj->ij", X, X) + 1e-4 * jnp.eye(d, dtype=X.dtype)
-    along = jnp.linalg.solve(gram, matvec(X.T, residuals))
-    left = jnp.where(kept, jnp.abs(residuals - matvec(X, along)), 0)
-    scale = left.sum() / (kept.sum().astype(X.dtype) - p)
-    return frame.assemble(along[:, None], jnp.log(scale)[None])[:, 0]
+def _one_by_one(frame: Frame, values: Float[Array, "k p"]) -> Float[Array, "d k*p"]:
+    """Each coefficient at each of its values in turn, with the others making up for it."""
+    d, p = len(frame.share), values.shape[1]
+    directions = einsum("ik,kj->ij", frame.basis, compensated(frame, p))
+    moved = (
+        frame.origin[:d, None, None] + directions[:, None] * (values - frame.origin[None, :p])[None]
+    )
+    # The coefficient itself is not rounded, since its prior may have a spike there.
+    return jnp.where(np.eye(d, p, dtype=bool)[:, None], values[None], moved).reshape(d, -1)
+
+
+def _with_best_sigma(target: LogDensity, frame: Frame, positions: Float[Array, "d m"]) -> Array:
+    """Give each column the σ that its residuals ask for, relative to the first column's."""
+    positions = jnp.pad(positions, [(0, 1), (0, 0)])
+    squares = target.least_squares.sum_of_squares(target.point(positions).beta)
+    growth = jnp.where(squares[0] > 0, squares / squares[0], 1)
+    return positions.at[-1].set(frame.origin[-1] + jnp.log(growth) / 2)

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from jaxblr.core.batching import Shape, with_rank
 from jaxblr.mcmc.densities import Density, as_density
+from jaxblr.mcmc.distributions import Components
 from jaxblr.mcmc.parameters import Index
 
 
@@ -24,10 +25,15 @@ class Separate:
     columns: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
     batch_shape: Shape = dataclasses.field(metadata={"static": True})
     transform = None
+    is_joint = False
 
     @property
     def shape(self) -> Shape:
         return (*self.batch_shape, sum(map(len, self.columns)))
+
+    @property
+    def is_flat(self) -> bool:
+        return all(group.is_flat for group in self.groups)
 
     @property
     def is_normal(self) -> bool:
@@ -41,9 +47,20 @@ class Separate:
     def is_log_concave(self) -> bool:
         return all(group.is_log_concave for group in self.groups)
 
-    def _each(self, function: Callable[[Density, Array], Any], x: Array) -> list[Any]:
+    @property
+    def is_mixture(self) -> bool:
+        return any(group.is_mixture for group in self.groups)
+
+    @property
+    def is_made_of_normals(self) -> bool:
+        return all(group.is_made_of_normals for group in self.groups)
+
+    def _each(self, function: Callable[..., Any], *arrays: Array) -> list[Any]:
+        """`function` of each density, and of its coefficient's part of each array."""
         return [
-            jax.vmap(function, (0, -1))(group, x[..., np.array(columns, np.int32)])
+            jax.vmap(function, (0, *[-1] * len(arrays)))(
+                group, *(x[..., np.array(columns, np.int32)] for x in arrays)
+            )
             for group, columns in zip(self.groups, self.columns, strict=True)
         ]
 
@@ -86,8 +103,18 @@ class Separate:
     def allows(self, x: Array) -> Array:
         return jnp.moveaxis(self._in_order(self._each(Density.allows, x)), 0, -1)
 
-    def peak(self, x: Array) -> Array:
-        return self._in_order(self._each(Density.peak, x))
+    def profile(self, base: Array, values: Array) -> Array:
+        return self._in_order(self._each(Density.log_prob, values)).T
+
+    def components(self, base: Array, near: Array, reach: Array) -> Components:
+        parts = self._each(Density.components, base[None], near[None], reach[None])
+        most = max(part.centre.shape[1] for part in parts)
+
+        def joined(*each: Array) -> Array:
+            # A prior with fewer components than another repeats them.
+            return self._in_order([x[:, np.arange(most) % x.shape[1], 0] for x in each]).T
+
+        return jax.tree.map(joined, *parts)
 
 
 def separate(sources: Sequence[Any]) -> Separate:

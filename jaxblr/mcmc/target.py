@@ -194,6 +194,34 @@ class LogDensity:
         change = self.likelihood.change(anchor, to_beta, to_log_sigma, point.df)  # type: ignore[arg-type]
         return change + self.log_prior(point)
 
+    # Where the support is a box, a point also has values: (β, log ν, log σ) with no map at all.
+
+    def values_at(self, positions: Float[Array, "size m"]) -> tuple[Array, Float[Array, " m"]]:
+        """The values at positions, and the log Jacobian of that map."""
+        point = self.point(positions)
+        return self.join(point.beta, point.log_df, point.log_sigma), point.log_jacobian  # type: ignore[arg-type]
+
+    def position_of(self, values: Float[Array, "size m"]) -> Float[Array, "size m"]:
+        p = self.beta_size
+        scalars = (
+            self.df_walls.inverse(values[min(p, self.size - 1)]),
+            self.sigma_walls.inverse(values[-1]),
+        )
+        return self.join(_by_column(self.beta_walls).inverse(values[:p]), *scalars)
+
+    def unmapped(self) -> "LogDensity":
+        """The same, with values for positions. Its density is -inf outside the support."""
+        names, anchor = ("beta_walls", "df_walls", "sigma_walls"), self.anchor
+        bare: Any = {name: Walls(None, None, getattr(self, name).softness) for name in names}
+        origin = self.join(
+            anchor.beta, jnp.log(1.0 if anchor.df is None else anchor.df), anchor.log_sigma
+        )
+        return dataclasses.replace(self, initial_position=origin, **bare)
+
+    def of_values(self, values: Float[Array, "size m"]) -> Float[Array, " m"]:
+        bare = self.unmapped()
+        return bare.at(values - bare.initial_position[:, None], values)
+
 
 def _by_column(walls: Walls) -> Walls:
     return jax.tree.map(lambda part: part[:, None], walls)

@@ -6,9 +6,12 @@ The usual exponential bends a Gaussian likelihood into a banana. This map is the
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
+
+from jaxblr.core.batching import with_rank
 
 
 class Walls(NamedTuple):
@@ -50,6 +53,12 @@ class Walls(NamedTuple):
     def nearest(self, value: Array) -> Array:
         """A point of the line that maps to `value`, or just inside the bound that it is beyond."""
         return jnp.clip(value, self.lower, self.upper)
+
+    def position_near(self, value: Array) -> Array:
+        """The same, but exact inside the bounds."""
+        walls = jax.tree.map(lambda x: with_rank(x, value.ndim), self)
+        position = walls.inverse(value)
+        return jnp.where(jnp.isfinite(position), position, walls.nearest(value))
 
 
 def walls(bounds: tuple[Any, Any], softness: Array) -> Walls:

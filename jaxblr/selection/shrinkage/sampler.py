@@ -78,9 +78,7 @@ class Gibbs(Sampler):
         design, original = jax.tree.map(lambda x: x[number], self.problem[:2])
         return jax.random.fold_in(jax.random.fold_in(key, number), use), design, original
 
-    def begin(
-        self, key: PRNGKeyArray, number: Array, state: Any, settings: Settings
-    ) -> tuple[Draws, Array]:
+    def begin(self, key: PRNGKeyArray, number: Array, state: Any, settings: Settings) -> Draws:
         key, design, _ = self._member(key, number, self.pace.attempts)
         code, chains, p = self.problem.status.ravel()[number], settings.num_chains, len(self.order)
         if state is None:
@@ -94,8 +92,7 @@ class Gibbs(Sampler):
 
         values, each = blank(p + 2, chains, settings.num_draws), blank(p + 2)
         record = Record(values, each, each, Diagnostics(*[each] * 4), blank(chains))
-        draws = self._report(record, jnp.array(False), state.status, state, settings)
-        return draws, state.status == 0
+        return self._report(record, jnp.array(False), state.status, state, settings)
 
     def sample(
         self, key: PRNGKeyArray, number: Array, attempt: Array, state: Any, settings: Settings
