@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,9 +83,22 @@ def _same(a: Path, b: Path) -> bool:
     return a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve()
 
 
+@contextmanager
+def _exiting_in_order() -> Iterator[None]:
+    """Turn SIGTERM into an exit, so that files which are half written are removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def write_all(writers: Writers) -> None:
     """No file takes its place until all are written."""
-    with ExitStack() as stack:
+    with _exiting_in_order(), ExitStack() as stack:
         for path, write in writers.items():
             write(stack.enter_context(replacing(path)))
     for path in writers:
@@ -189,7 +204,7 @@ def predict(
     def chunks(file: File) -> Iterator[pd.DataFrame]:
         """Every column as the file has it, and then the predictions."""
         nonlocal flagged
-        table = open_table(file, names)
+        table = open_table(file, names, result.reading)
         for remark in table.remarks:
             notes.add(remark, remark)
         # Two readers go in step: one for the model, and one that leaves all text as it is.

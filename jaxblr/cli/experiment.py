@@ -20,7 +20,7 @@ from jaxblr.cli.metropolis import beside_metropolis
 from jaxblr.cli.simulate import simulate
 from jaxblr.tables import InputError, blocks
 from jaxblr.tables.fitting import Sampling
-from jaxblr.tables.problems import quoted
+from jaxblr.tables.problems import listed, quoted
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "numpyro", "pandas", "pyarrow", "formulaic")
 
@@ -28,7 +28,7 @@ _PACKAGES = ("jax", "jaxlib", "numpy", "numpyro", "pandas", "pyarrow", "formulai
 def run(path: Path, out: Path | None) -> int:
     config = read_config(path)
     Sampling(config.seed)
-    folder = out or _new_folder(path.stem)
+    folder = out or _new_folder(Path("results"), path.stem)
     made = [place for place in (folder, *folder.parents) if not place.exists()]
     try:
         try:
@@ -44,9 +44,9 @@ def run(path: Path, out: Path | None) -> int:
                 place.rmdir()
 
 
-def _new_folder(name: str) -> Path:
+def _new_folder(parent: Path, name: str) -> Path:
     stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
-    places = (Path("results", stem + (f"-{n}" if n > 1 else "")) for n in itertools.count(1))
+    places = (parent / (stem + (f"-{n}" if n > 1 else "")) for n in itertools.count(1))
     return next(place for place in places if not place.exists())
 
 
@@ -98,7 +98,7 @@ def _fit(config: Config, path: Path, folder: Path) -> int:
 
 def _write(writers: Writers, config: Config, folder: Path, device: Any, **facts: Any) -> None:
     versions = {"jaxblr": jaxblr.__version__, "python": platform.python_version()}
-    record = {
+    record: dict[str, Any] = {
         "config": dataclasses.asdict(config),
         "seed": config.seed,
         "versions": versions | {name: version(name) for name in _PACKAGES},
@@ -107,4 +107,23 @@ def _write(writers: Writers, config: Config, folder: Path, device: Any, **facts:
         "files": [path.name for path in writers],
     }
     text = json.dumps(record | facts, indent=2) + "\n"
+    stale = _earlier_results(folder) - {
+        *record["files"],
+        Path(config.data.path).name if config.data else "",
+    }
     commands.write_all(writers | {folder / "run.json": lambda path: path.write_text(text, "utf-8")})
+    if stale:
+        aside = _new_folder(folder, "earlier")
+        aside.mkdir()
+        for name in stale:
+            (folder / name).rename(aside / name)
+        terminal.say(f"Moved {listed(sorted(stale))}, of an earlier run, to {aside}")
+
+
+def _earlier_results(folder: Path) -> set[str]:
+    """The files in a folder that its record says were written by a run."""
+    try:
+        names = json.loads((folder / "run.json").read_bytes())["files"]
+        return {path.name for path in folder.iterdir() if path.name in names}
+    except (OSError, ValueError, LookupError, TypeError):
+        return set()

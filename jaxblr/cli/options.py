@@ -24,7 +24,7 @@ class Reading:
     date_format
         The form of dates that are not YYYY-MM-DD, in the codes of strptime.
     encoding
-        The text encoding.
+        The text encoding, if it is not UTF-8.
     missing
         Text that marks a missing value, in place of NA, N/A, NaN and NULL. Repeat for several.
     """
@@ -33,7 +33,7 @@ class Reading:
     decimal: str | None = None
     thousands: str | None = None
     date_format: str | None = None
-    encoding: str = "utf-8"
+    encoding: str | None = None
     missing: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None
 
 

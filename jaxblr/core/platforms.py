@@ -58,6 +58,14 @@ def platform() -> Platform:
     return PLATFORMS.get(platform_name(), PLATFORMS["gpu"])
 
 
+def host_device() -> Any:
+    """The CPU, or None if a setting such as `JAX_PLATFORMS=cuda` leaves JAX without it."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None
+
+
 # A function that is traced only when its program is lowered.
 _deferred = Primitive("jaxblr_deferred")
 _deferred.multiple_results = True

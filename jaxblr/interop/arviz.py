@@ -44,7 +44,8 @@ def to_arviz(
     """The result of `run_mcmc` or `sample`, with dimensions chain, draw, any batch axes and term.
 
     Given `X` and `y`, it also holds the log likelihood of each row that is present, along the one
-    dimension `row`. Errors are normal unless `df` is given or was learned.
+    dimension `row`. It is the likelihood that was fitted; for draws that have no law of errors,
+    `df` makes it Student-t.
     """
     if draws.beta is None:
         raise ValueError("this run kept no draws: call run_mcmc with keep_draws=True")
@@ -71,11 +72,16 @@ def to_arviz(
         extras = (y, 1 if precision is None else precision, True if mask is None else mask)
         y, weight, present = (np.broadcast_to(part, fitted.shape[2:]) for part in extras)
         present = present.astype(bool) & (weight != 0)
-        sigma2, nu = (
-            np.broadcast_to(v[..., None], fitted.shape)[:, :, present] for v in (sigma2, nu)
-        )
-        variance = sigma2 / weight[present].astype(beta.dtype)
-        values = pointwise_log_likelihood(fitted[:, :, present], variance, nu, y[present])
+        variance = sigma2[..., None] / np.where(present, weight, 1).astype(beta.dtype)
+        if (errors := getattr(draws, "errors", None)) is None:
+            values = pointwise_log_likelihood(fitted, variance, nu[..., None], y)
+        else:
+            errors = errors if draws.df is None else errors._replace(df=nu)
+            # The law of the errors takes the rows first, and its own batch axes last.
+            shapes = errors.log_shape(np.moveaxis((y - fitted) ** 2 / variance, -1, 0))
+            peak = np.asarray(errors.log_peak())[..., None]
+            values = np.moveaxis(np.asarray(shapes), 0, -1) + peak - np.log(variance) / 2
+        values = values[:, :, present]
         groups["log_likelihood"] = {"y": (("chain", "draw", "row"), values)}
         groups["observed_data"] = {"y": (("row",), y[present])}
     return assemble(groups, {} if terms is None else {"term": list(terms)})

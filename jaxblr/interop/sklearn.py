@@ -28,22 +28,21 @@ _LEAST_WIDTH, _SMALL = 12, 2**15
 
 @compiled()
 def _compress(X: Any, y: Any, weight: Any) -> Statistics:
-    """Statistics in which a row of weight w counts as w rows."""
-    triangle = exact.compress(X, y, precision=weight).triangle
-    return Statistics(triangles.recounted(triangle, weight.sum()))
+    return exact.compress(X, y, precision=weight)
 
 
 @compiled("intercept")
-def _predictive_std(posterior: NIG, origin: Any, intercept: bool, X: Any) -> Any:
+def _predictive_std(posterior: NIG, origin: Any, intercept: bool, weight: Any, X: Any) -> Any:
     design = jnp.pad(X - origin[None], ((0, 0), (int(intercept), 0)), constant_values=1)
     spare = posterior.num_coefficients - design.shape[1]
-    t = exact.predict(posterior, jnp.pad(design, ((0, 0), (0, spare))))
+    t = exact.predict(posterior, jnp.pad(design, ((0, 0), (0, spare))), precision=weight)
     return jnp.where(t.df > 2, t.std, jnp.inf)
 
 
 @compiled("intercept")
-def _solve(data: Statistics, variances: Any, intercept: bool) -> tuple[NIG, Any]:
+def _solve(data: Statistics, count: Any, variances: Any, intercept: bool) -> tuple[NIG, Any]:
     """The posterior; and its status, whether the tuning converged, σ² and the mean, as a vector."""
+    data = Statistics(triangles.recounted(data.triangle, count))
     if variances is None:
         prior, converged = fit_prior(data, kind="ridge", flat_intercept=intercept)
     else:
@@ -76,8 +75,13 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
         self.fit_intercept = fit_intercept
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit from the start. A row with `sample_weight` w counts as w copies of that row."""
-        for name in {"_statistics", "_posterior", "coef_", "intercept_"}.intersection(vars(self)):
+        """Fit from the start. A row with `sample_weight` w counts as w copies of that row.
+
+        Weights whose mean is under 1, such as shares, are relative: each row then counts once.
+        """
+        for name in {"_statistics", "_only_row", "_posterior", "coef_", "intercept_"}.intersection(
+            vars(self)
+        ):
             delattr(self, name)
         self.partial_fit(X, y, sample_weight)
         self._check_posterior()
@@ -90,15 +94,24 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
         data = getattr(self, "_statistics", None)
         X, y = validate_data(self, X, y, reset=data is None, y_numeric=True)
         weight = _weights(sample_weight, len(X))
-        if data is None:
-            if not weight.any():
-                raise ValueError("sample_weight must hold at least one weight that is not zero")
-            self._has_intercept = bool(self.fit_intercept)
-            self._width = max(self._span()[1], _LEAST_WIDTH if len(X) <= _SMALL else 2)
-            # Measured from a row of the data, a constant column is exactly zero.
-            self._origin = X[np.argmax(weight > 0)].astype(np.float64) * self._has_intercept
-        elif self._has_intercept != bool(self.fit_intercept):
+        if data is None and not weight.any():
+            raise ValueError("sample_weight must hold at least one weight that is not zero")
+        if data is not None and self._has_intercept != bool(self.fit_intercept):
             raise ValueError("fit_intercept cannot change between calls of partial_fit")
+        if (earlier := vars(self).pop("_only_row", None)) is not None:
+            # The statistics of one row are that row. Starting again leaves no trace of it.
+            X, y, weight = map(np.concatenate, zip(earlier, (X, y, weight), strict=True))
+            data = None
+        if data is None:
+            self._has_intercept, self._rows, self._weight = bool(self.fit_intercept), 0, 0.0
+            self._width = max(self._span()[1], _LEAST_WIDTH if len(X) <= _SMALL else 2)
+            self._origin = _centre(X[np.flatnonzero(weight)[:256]]) * self._has_intercept
+        self._rows, self._weight = (
+            self._rows + np.count_nonzero(weight),
+            self._weight + weight.sum(),
+        )
+        if self._rows == 1:
+            self._only_row = X[weight > 0], y[weight > 0], weight[weight > 0]
         start, stop = self._span()
         variances = None
         if self.alpha is not None:
@@ -110,9 +123,10 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
                 new = _compress(*block)
                 data = new if data is None else exact.merge(data, jax.block_until_ready(new))
             assert data is not None
-            posterior, found = _solve(data, variances, self._has_intercept)
+            posterior, found = _solve(data, self._count, variances, self._has_intercept)
         self._statistics, self._posterior = jax.tree.map(np.asarray, (data, posterior))
-        status, converged, self.noise_variance_ = np.asarray(found)[:3].tolist()
+        status, converged, variance = np.asarray(found)[:3].tolist()
+        self.noise_variance_ = float(variance * self._count / self._weight)
         mean, self._status = np.array(found)[3:], Status(int(status))
         self.coef_ = mean[start:stop]
         self.intercept_ = float(mean[0] - self._origin @ self.coef_) if start else 0.0
@@ -128,16 +142,19 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
         mean = X @ self.coef_ + self.intercept_
         if not return_std:
             return mean
-        std = partial(_predictive_std, self._posterior, self._origin, self._has_intercept)
+        weight = self._weight / self._count
+        std = partial(_predictive_std, self._posterior, self._origin, self._has_intercept, weight)
         with jax.enable_x64(True):
             return mean, by_rows(std, X)
 
+    @property
+    def _count(self) -> np.float64:
+        """How many observations the rows count as."""
+        return np.float64(max(self._weight, self._rows))
+
     def _check_posterior(self) -> None:
         if self._status:
-            count = float(triangles.count(self._statistics.triangle))
-            raise ValueError(
-                f"Cannot fit n_samples={count:g}, the total weight. {self._status.message}"
-            )
+            raise ValueError(f"Cannot fit n_samples={self._count:g}. {self._status.message}")
 
     def _span(self) -> tuple[int, int]:
         """Where the features lie among the columns of the design."""
@@ -155,6 +172,12 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
             design[:, :start], response[:n], weights[:n] = 1, y[rows], weight[rows]
             np.subtract(X[rows], self._origin, out=design[:n, start:stop])
             yield design, response, weights
+
+
+def _centre(rows: np.ndarray) -> np.ndarray:
+    """The mean of some rows. Measured from it, a constant column is exactly zero."""
+    rows = rows.astype(np.float64)
+    return rows[0] + (rows - rows[0]).mean(0)
 
 
 def _weights(sample_weight: Any, n: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from jaxblr.core.floats import total
 from jaxblr.mcmc import distributions
 from jaxblr.mcmc.distributions import Components, unwrapped
 from jaxblr.mcmc.parameters import Index, is_distribution, is_family, map_parameters, member
-from jaxblr.mcmc.peaks import peak_widths, sharp_peaks
+from jaxblr.mcmc.peaks import constants, highest_peaks, peak_widths
 
 
 def flat(_: Array) -> float:
@@ -182,8 +182,8 @@ class Density:
         own = np.eye(len(base), dtype=bool)
         return self.log_prob(jnp.where(own[None], values[:, None], base[None, None]))
 
-    def components(self, base: Float[Array, " p"], near: Array, reach: Array) -> Components:
-        """For each coefficient, where the prior has mass. The data reach so far from `near`.
+    def components(self, base: Float[Array, " p"], near: Array, scale: Array) -> Components:
+        """For each coefficient, where the prior has mass. The data put it within `scale` of `near`.
 
         A distribution's components are read. A function is searched, with the others at `base`.
         """
@@ -196,17 +196,11 @@ class Density:
         def profile(values: Array) -> Array:
             return self.profile(base, values)
 
-        # This step lands on the centre both from a normal tail and from a power-law tail.
-        slope, bend = jax.jvp(
-            jax.grad(lambda x: self.log_prob(x).sum()), (base,), (jnp.ones_like(base),)
-        )
-        guess = base + slope / jnp.abs(bend)
-        guess = jnp.where(slope == 0, base, jnp.where(jnp.isfinite(guess), guess, 0))
-        at_once = jax.eval_shape(self._terms, base) is not None
-        peaks = sharp_peaks(
-            profile, guess, near, reach, max(256 // (1 if at_once else len(base)), 16)
-        )
-        return Components(peaks, peak_widths(profile, peaks, 32 * (reach + jnp.abs(near))))
+        points = max(128 // (1 if jax.eval_shape(self._terms, base) is not None else len(base)), 16)
+        with _broadcasting():
+            guesses = constants(self.source, base if self.core else base[0], len(base))
+        peaks = highest_peaks(profile, guesses, near, scale, points)
+        return Components(peaks, peak_widths(profile, peaks, 256 * scale + 32 * jnp.abs(near)))
 
 
 @contextlib.contextmanager
@@ -243,8 +237,8 @@ def as_density(source: Any, name: str, core: int = 0) -> Density:
     if is_distribution(source):
         if len(source.event_shape) > core:
             raise ValueError(
-                f"the prior of {name}, {type(source).__name__}, has event shape {source.event_shape}, "
-                f"but {name} is a {'vector' if core else 'scalar'}"
+                f"the prior of {name}, {type(source).__name__}, has event shape "
+                f"{source.event_shape}, but {name} is a {'vector' if core else 'scalar'}"
             )
         distributions.check_density(source, name)
         return Density(source, core=core)

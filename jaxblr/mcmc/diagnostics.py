@@ -154,7 +154,9 @@ def _diagnose(x: Float[Array, "halves length"], rank: Callable[[Array], _Cells])
     folded = _look_up(_look_up(_normal_scores(folded_counts, total), folded_order), index)
     bulk = _look_up(_normal_scores(counts, total), index)
     below = jnp.cumsum(counts) - counts
-    tails = [index < jnp.sum(below <= q * (total - 1), dtype=jnp.int32) for q in (0.05, 0.95)]
+    # A spike can put a quantile in the last cell, and its tail is then that cell.
+    ends = [jnp.sum(below <= q * (total - 1), dtype=jnp.int32) for q in (0.05, 0.95)]
+    tails = [index < jnp.minimum(end, jnp.sum(below < total, dtype=jnp.int32) - 1) for end in ends]
     parts = bulk, x - x[0, 0], *tails
     series = jnp.stack([part.astype(x.dtype).reshape(x.shape) for part in parts])
     sizes, pooled, within = _sizes(series)

@@ -143,7 +143,9 @@ def bounds(source: Any) -> tuple[Any, Any]:
     if not ends or not _is_elementwise(source):
         support = _scalar_support(source)
         return getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
-    lower, upper = (sign * math.inf if x is None else x for x, sign in zip(ends[0], (-1, 1)))
+    lower, upper = (
+        sign * math.inf if x is None else x for x, sign in zip(ends[0], (-1, 1), strict=True)
+    )
     if is_instance(source, "FoldedDistribution"):
         return jnp.maximum(jnp.maximum(lower, -upper), 0), jnp.maximum(upper, -lower)
     first, second = (_transform(source)(jnp.asarray(end, float)) for end in (lower, upper))

@@ -87,9 +87,17 @@ def _or_impossible(values: Array) -> Array:
     return jnp.where(jnp.isfinite(values), values, -jnp.inf)
 
 
+def off_centre(target: LogDensity, frame: Frame) -> Float[Array, " size"]:
+    """Where to take the height of a frame. Its very centre may sit on a spike of the prior."""
+    if target.prior.beta.is_log_concave:
+        return jnp.zeros_like(frame.origin)
+    along = 0.05 * _probes(len(frame.share))[:, :1].astype(target.dtype)
+    return frame.assemble(along, jnp.zeros_like(frame.origin[:1]))[:, 0]
+
+
 def _marginal(target: LogDensity, frame: Frame, old: Array) -> tuple[Frame, Array, Array]:
     """Refit log σ to its marginal on a grid. Also gives the change's size and the log mass."""
-    since = (frame.origin - old)[:, None]
+    since = (frame.origin - old + off_centre(target, frame))[:, None]
     if not frame.has_sigma:
         return frame, jnp.zeros_like(frame.shift), _or_impossible(target.at(since))[0]
     x = np.linspace(-4.5, 4.5, 48).astype(target.dtype)

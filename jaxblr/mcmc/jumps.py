@@ -86,7 +86,7 @@ class Jumps(NamedTuple):
         likelihoods = lax.map(
             lambda at: surrogate.as_squares(target, target.point(at[:, None])), modes.frame.origin
         )
-        return cls(target, modes, surrogate.as_normals(target, peaks, span), likelihoods)
+        return cls(target, modes.mended(), surrogate.as_normals(target, peaks, span), likelihoods)
 
     def noise(self, chains: int, key: PRNGKeyArray, steps: int) -> dict[str, Array]:
         """Uniform numbers for each move of each chain."""
@@ -239,7 +239,7 @@ class Jumps(NamedTuple):
         self, j: Array, uniform: Array, values: Array, given: Conditional, squares: Squares,
         complete: Completion, alone: Array,
     ) -> tuple[Array, Conditional]:  # fmt: skip
-        """Redraw a coefficient and its component. The others make up for it, unless it is `alone`."""
+        """Redraw a coefficient and its component. Unless it is `alone`, the others make up."""
         target, beta = self.target, values[: self.target.beta_size]
         own, mixture = (
             jnp.arange(len(beta), dtype=j.dtype) == j,

@@ -31,6 +31,18 @@ class Mode(NamedTuple):
     def at(self, number: Array) -> "Mode":
         return jax.tree.map(lambda x: x[number], self)
 
+    def mended(self) -> "Mode":
+        """With the inverse of each basis and its volume worked out afresh.
+
+        The fit updates all three apart, and they drift as it narrows onto a spike.
+        """
+        spread = jnp.linalg.norm(self.frame.basis, axis=-1, keepdims=True)
+        unit = self.frame.basis / spread
+        log_volume = jnp.linalg.slogdet(unit)[1] + jnp.log(spread).sum((-2, -1))
+        return Mode(
+            self.frame._replace(inverse=jnp.linalg.inv(unit) / spread.mT), log_volume, self.log_mass
+        )
+
     @property
     def matters(self) -> Array:
         return self.log_mass >= self.log_mass.max() + NEGLIGIBLE

@@ -1,57 +1,80 @@
 """Find the peaks of a prior that is a plain function, and so has no components to read."""
 
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Literal, subjaxprs
 from jaxtyping import Array, Float
 
 # The log prior as each coefficient alone takes the values in its column.
 Profile = Callable[[Float[Array, "k p"]], Float[Array, "k p"]]
 
+_PEAKS, _MOST_CONSTANTS = 3, 24
 
-def sharp_peaks(
-    profile: Profile, guess: Float[Array, " p"], near: Array, reach: Array, points: int
-) -> Float[Array, "4 p"]:
-    """The peaks by a `guess` and by zero, and the two sharpest within `reach` of `near`.
 
-    People put spikes at round numbers, so the search is over a grid of those.
+def constants(function: Callable[[Array], Any], like: Array, p: int) -> Float[Array, "k p"]:
+    """Zero, and the numbers that a function holds, with both signs.
+
+    No search finds a spike of width 1e-9. But the function must hold the spike's place.
     """
-    dtype = near.dtype
-    most = points / (2 * reach)
-    decade = 10 ** jnp.floor(jnp.log10(most))
-    per_unit = decade * jnp.where(
-        most >= 5 * decade, 5, jnp.where(most >= 2 * decade, 2, 1)
-    ).astype(dtype)
-    steps = (np.arange(points) - points // 2).astype(dtype)[:, None]
-    grid = (jnp.round(near * per_unit)[None] + steps) / per_unit[None]
-    values = profile(grid)
-    bend = jnp.nan_to_num(2 * values[1:-1] - values[:-2] - values[2:], nan=-jnp.inf, posinf=0)
-    first = jnp.argmax(bend, 0)[None]
-    apart = jnp.abs(np.arange(points - 2, dtype=first.dtype)[:, None] - first) > 2
-    second = jnp.argmax(jnp.where(apart, bend, -jnp.inf), 0)[None]
-    sharpest = jnp.take_along_axis(grid[1:-1], jnp.concatenate([first, second]), 0)
+    traced = jax.make_jaxpr(function)(like)
+    held, pending = list(traced.consts), [traced.jaxpr]
+    for jaxpr in pending:
+        pending.extend(subjaxprs(jaxpr))
+        held += [x.val for step in jaxpr.eqns for x in step.invars if isinstance(x, Literal)]
+    rows, numbers = [], {0.0: None}
+    for value in (x for x in held if jnp.issubdtype(jnp.result_type(x), jnp.number)):
+        if not isinstance(value, jax.Array) and np.ndim(value) == 0:
+            numbers[abs(float(value))] = None
+        elif p in np.shape(value) and np.size(value) <= _MOST_CONSTANTS * p:
+            rows.append(
+                jnp.moveaxis(jnp.asarray(value, like.dtype), np.shape(value).index(p), -1).reshape(
+                    -1, p
+                )
+            )
+        elif np.size(value) <= _MOST_CONSTANTS:
+            rows.append(jnp.tile(jnp.asarray(value, like.dtype).reshape(-1, 1), p))
+    plain = np.tile(np.array([x for x in numbers if x < 1e30], like.dtype)[:, None], p)
+    found = jnp.concatenate([plain[:1], *rows, plain[1:]])[:_MOST_CONSTANTS]
+    return jnp.concatenate([found, -found[1:]])
 
-    def climb(peaks: Array, step: Array) -> tuple[Array, None]:
-        moves = np.array([0, -1, 1], dtype)[:, None, None] * (step / per_unit)[None, None]
-        tries = peaks[None] + moves
-        heights = profile(tries.reshape(-1, len(near))).reshape(tries.shape)
-        best = jnp.argmax(jnp.nan_to_num(heights, nan=-jnp.inf), 0)
-        return jnp.take_along_axis(tries, best[None], 0)[0], None
 
-    start = jnp.concatenate([guess[None], jnp.zeros_like(guess)[None], sharpest])
-    return lax.scan(climb, start, (0.5 ** np.arange(1, 5)).astype(dtype))[0]
+def highest_peaks(
+    profile: Profile, guesses: Float[Array, "k p"], near: Array, scale: Array, points: int
+) -> Float[Array, "peaks p"]:
+    """The highest local maxima among some guesses, and on a grid that is dense `near` a point."""
+    x = np.linspace(-5, 5, points + 2).astype(near.dtype)[:, None]
+    grid, step = near[None] + 2 * scale[None] * np.sinh(x), scale[None] / 8
+    heights = profile(jnp.concatenate([guesses, guesses - step, guesses + step, grid]))
+    heights = jnp.nan_to_num(heights, nan=-jnp.inf, posinf=-jnp.inf, neginf=-jnp.inf)
+    own, left, right, along = jnp.split(heights, np.arange(1, 4) * len(guesses))
+    height = jnp.concatenate([own, along[1:-1]])
+    sides = jnp.concatenate([jnp.maximum(left, right), jnp.maximum(along[:-2], along[2:])])
+    height, places = (
+        jnp.where(height > sides, height, -jnp.inf),
+        jnp.concatenate([guesses, grid[1:-1]]),
+    )
+    steps = jnp.concatenate([jnp.broadcast_to(step, guesses.shape), (grid[2:] - grid[:-2]) / 2])
+
+    def take_highest(height: Array, _: None) -> tuple[Array, Array]:
+        peak = jnp.take_along_axis(places, jnp.argmax(height, 0)[None], 0)
+        return jnp.where(jnp.abs(places - peak) <= steps, -jnp.inf, height), peak[0]
+
+    return lax.scan(take_highest, height, length=_PEAKS)[1]
 
 
 def peak_widths(profile: Profile, peaks: Float[Array, "k p"], widest: Float[Array, " p"]) -> Array:
     """For each peak, the width of the normal that falls as fast from it; at most `widest`."""
-    distances = (0.25 ** np.arange(32)).astype(peaks.dtype)[:, None, None] * widest[None, None]
+    distances = (0.125 ** np.arange(20)).astype(peaks.dtype)[:, None, None] * widest[None, None]
     tries = jnp.stack([peaks[None] - distances, peaks[None] + distances])
     values = profile(tries.reshape(-1, len(widest))).reshape(tries.shape)
     # The side that falls less counts, so that a bound beside a peak does not pass for its fall.
     fall = profile(peaks)[None] - jnp.nan_to_num(values, nan=-jnp.inf).max(0)
-    widths = distances * lax.rsqrt(2 * jnp.minimum(fall, 8))
+    widths = distances * lax.rsqrt(2 * jnp.minimum(fall, 16))
     nearest = jnp.argmin(jnp.where(fall > 1 / 4, distances, jnp.inf), 0)
     found = jnp.take_along_axis(widths, nearest[None], 0)[0]
     return jnp.where((fall > 1 / 4).any(0), found, widest[None])

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
@@ -12,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from jaxblr.core import limits
 from jaxblr.core.batching import (
     Shape,
     Window,
@@ -22,7 +22,8 @@ from jaxblr.core.batching import (
     redo_where,
 )
 from jaxblr.core.inputs import check_rows
-from jaxblr.core.platforms import platform
+from jaxblr.core.limits import check_count
+from jaxblr.core.platforms import host_device, platform
 from jaxblr.core.programs import compiled
 from jaxblr.core.status import Status
 from jaxblr.mcmc.diagnostics import MIN_DRAWS, MIN_ESS
@@ -92,10 +93,12 @@ def run_mcmc(
     if state is not None and type(state) is not getattr(prior, "state_type", ChainState):
         raise TypeError("state must be the .state of an earlier run with this prior")
     settings = Settings(
-        _count("num_chains", num_chains, 1) if state is None else state.position.shape[-1],
-        _count("num_draws", num_draws, MIN_DRAWS),
-        None if num_warmup is None else _count("num_warmup", num_warmup, 0),
-        None if thin is None else _count("thin", thin, 1),
+        check_count("num_chains", num_chains, 1, limits.MAX_CHAINS)
+        if state is None
+        else state.position.shape[-1],
+        check_count("num_draws", num_draws, MIN_DRAWS, limits.MAX_DRAWS),
+        None if num_warmup is None else check_count("num_warmup", num_warmup, 0, limits.MAX_DRAWS),
+        None if thin is None else check_count("thin", thin, 1, limits.MAX_THIN),
         method,
         bool(keep_draws),
         bool(return_row_precision),
@@ -147,16 +150,6 @@ def _probe(key: PRNGKeyArray) -> Array:
     return jax.random.key_data(key).sum()
 
 
-def _count(name: str, value: Any, least: int) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, and static under jit, not {value!r}") from None
-    if count < least:
-        raise ValueError(f"{name} must be at least {least}, not {count}")
-    return count
-
-
 def _rebatch(tree: Any, old: Shape, new: Shape) -> Any:
     return jax.tree.map(lambda x: x.reshape(new + x.shape[len(old) :]), tree)
 
@@ -164,7 +157,9 @@ def _rebatch(tree: Any, old: Shape, new: Shape) -> Any:
 def _with_progress(settings: Settings, shown: bool | None, work: int, share: float) -> Settings:
     """Report progress if asked to, or if the work on one draw of each chain makes a long run."""
     long = work * settings.num_chains * settings.num_draws * (settings.thin or 1) >= _LONG
-    return settings._replace(progress=share if (long if shown is None else shown) else 0.0)
+    # Compiled code reports through a callback, which JAX runs on its CPU backend.
+    reports = (long if shown is None else shown) and host_device() is not None
+    return settings._replace(progress=share if reports else 0.0)
 
 
 def _each(function: Any, numbers: Array, states: Any) -> Any:
@@ -188,6 +183,9 @@ def _first_pass(
 ) -> tuple[list[Sampler], Draws, Int[Array, "samplers total"]]:
     """Begin every data set. Gives its extra thinning under each sampler: 0 if it needs none."""
     rows = check_rows(X, y, precision, mask)
+    chains, draws, quantities = settings.num_chains, settings.num_draws, rows.X.shape[-1] + 2
+    limits.check_kept(chains, draws if settings.keep_draws else min(draws, 1000), quantities)
+    limits.check_steps(chains, settings.thinning(quantities), quantities)
     if isinstance(prior, HierarchicalPrior):
         sampler = prior.sampler(rows, settings.method)
     else:

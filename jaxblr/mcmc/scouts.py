@@ -7,6 +7,7 @@ for all of them. A mixture has a mode for each component. Heavy-tailed errors ca
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxblr.core.floats import einsum
 from jaxblr.mcmc.distributions import Components
+from jaxblr.mcmc.fitting import off_centre
 from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.lines import compensated, lines
 from jaxblr.mcmc.modes import Mode
@@ -42,8 +44,8 @@ class Landmarks(NamedTuple):
 def prior_components(target: LogDensity, first: Frame) -> Components:
     """Those of each coefficient's prior, as seen from the least-squares frame."""
     p = target.beta_size
-    reach = 8 * jnp.linalg.norm(first.basis[:p], axis=1)
-    return target.prior.beta.components(target.anchor.beta, first.origin[:p], reach)
+    scale = jnp.linalg.norm(first.basis[:p], axis=1)
+    return target.prior.beta.components(target.anchor.beta, first.origin[:p], scale)
 
 
 def find_landmarks(target: LogDensity, first: Frame) -> Landmarks:
@@ -79,10 +81,10 @@ def scout(
     others: Int[Array, ""],
     tried: Array,
 ) -> Report:
-    """Scout for a target around the origin of its best frame. It has so many `others` in `modes`."""
+    """Scout around the best frame, for a target anchored there. `others` of `modes` are fitted."""
     d, p, prior = len(frame.share), target.beta_size, target.prior.beta
     origin, scanned = frame.origin[:d, None], None
-    leads = {"centre": origin}
+    leads = {"centre": origin + off_centre(target, frame)[:d, None]}
     if marks.peaks is not None:
         peaks, values = marks.peaks.centre, marks.peaks.centre
         if not prior.is_log_concave:
@@ -103,14 +105,14 @@ def scout(
     if frame.has_sigma:
         positions = _with_best_sigma(target, frame, positions)
     complete = {} if marks.fits is None else {"fits": marks.fits}
-    complete["modes"] = modes.frame.origin.T
+    complete["modes"] = jax.vmap(lambda one: one.origin + off_centre(target, one))(modes.frame).T
     positions = jnp.concatenate([positions, *complete.values()], 1)
     kind = np.concatenate([[name] * x.shape[1] for name, x in (leads | complete).items()])
     values = target.at(positions - frame.origin[:, None], positions)
     centres = -len(modes.log_mass)
 
     def seen_from(frame: Frame, centre: Array) -> tuple[Array, Array, Array]:
-        """The normals of each position, its log density beside the centre's, and if it is missed."""
+        """Each position's normals, its log density beside the centre's, and if it is missed."""
         z = frame.backward(positions - frame.origin[:, None])
         height = values - centre + frame.forward(z)[1] - jnp.log(frame.spread) * frame.has_sigma
         height = jnp.where(jnp.isfinite(height), height, -jnp.inf)
@@ -136,10 +138,11 @@ def scout(
         along = jnp.where(missed, height, -jnp.inf)[1 : 1 + k * p].reshape(k, p)
         mass = jnp.exp(along - scanned.log_prob(grid)) / spread
         share = (mass * (1 + (grid / spread) ** 2)).mean(0) / math.sqrt(2 * math.pi)
-        at_peak = (
-            missed & (height > _NOTICEABLE) & np.char.find(kind, "peak").clip(0).astype(bool)
-        ).any()
-        misses_tail |= (share.max() > _TOLERATED) | at_peak
+        near = height[kind == "one peak"][:-p].reshape(-1, p) > _NOTICEABLE
+        at_peak = (missed & (height > _NOTICEABLE))[np.isin(kind, ["one peak", "all peaks"])].any()
+        misses_tail |= (
+            (share.max() > _TOLERATED) | at_peak | (near & _are_sharp(target, frame, peaks)).any()
+        )
     alone = kind == "fits"
     alone[alone] &= ignores_prior(p)[: alone.sum()]
     stray = (alone & ~tried) | ((kind == "all peaks") & (prior.is_joint and prior.is_mixture))
@@ -147,6 +150,19 @@ def scout(
     return Report(
         positions[:, best], promise[best], tried | close, missed[centres:], misses_tail, unsettled
     )
+
+
+def _are_sharp(target: LogDensity, frame: Frame, peaks: Float[Array, "k p"]) -> Bool[Array, "k p"]:
+    """Whether each peak of the prior is too narrow for a local move to step onto."""
+    p = peaks.shape[1]
+    values = jax.vmap(target.beta_walls.forward)(peaks)[0]
+    steps = (
+        np.array([0, -0.3, 0.3], peaks.dtype)[:, None, None]
+        * jnp.linalg.norm(frame.basis[:p], axis=1)[None, None]
+    )
+    heights = target.prior.beta.profile(target.anchor.beta, (values[None] + steps).reshape(-1, p))
+    top, *sides = heights.reshape(3, -1, p)
+    return top - jnp.fmax(*sides) > 0.7
 
 
 def _one_by_one(frame: Frame, values: Float[Array, "k p"]) -> Float[Array, "d k*p"]:

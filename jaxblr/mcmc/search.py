@@ -1,5 +1,6 @@
 """Search for the modes of a posterior: fit a frame, scout around it, and fit again from a lead."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,8 @@ from jaxtyping import Array, Bool, Int
 from jaxblr.mcmc.fitting import first_frame, judge, refine
 from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.modes import Mode
-from jaxblr.mcmc.scouts import Landmarks, Report, find_landmarks, scout
+from jaxblr.mcmc.peaks import peak_widths
+from jaxblr.mcmc.scouts import Report, find_landmarks, scout
 from jaxblr.mcmc.target import LogDensity
 
 
@@ -66,8 +68,9 @@ def fit_frame(target: LogDensity) -> Fitted:
         # A lead's density only hints at the mass of its mode, so the bar is low at first.
         is_new = (number == 0) | (found.log_mass > search.modes.log_mass.max() + 1)
         going = report.promise > jnp.where(is_new, -15, -8) - len(spread)
-        again = _narrow(best, report.lead, marks, target.prior.beta.is_mixture)
-        return _Search(again, modes, number + 1, going & (number + 1 < most), report)
+        going &= number + 1 < most
+        again = _narrow(target, start, report.lead)
+        return _Search(again, modes, number + 1, going, report)
 
     blank = look.eval_shape(first, modes, jnp.int32(0), jnp.array(False))
     search = _Search(
@@ -81,14 +84,15 @@ def fit_frame(target: LogDensity) -> Fitted:
     )
 
 
-def _narrow(mode: Mode, lead: Array, marks: Landmarks, is_mixture: bool) -> Mode:
-    """A frame at a lead, narrow so as not to smooth a spike away."""
-    frame = mode.frame
+def _narrow(target: LogDensity, start: Mode, lead: Array) -> Mode:
+    """The frame of least squares at a lead, narrowed so as not to smooth a spike away."""
+    frame, prior, p = start.frame, target.prior.beta, target.beta_size
     factor = jnp.full_like(frame.share, 1 / 32)
-    if is_mixture and marks.peaks is not None:
-        p = marks.peaks.centre.shape[1]
-        width = jnp.where(marks.peaks.centre == lead[None, :p], marks.peaks.width, jnp.inf).min(0)
-        factor = factor.at[:p].min(width / jnp.linalg.norm(frame.basis[:p], axis=1))
+    if not prior.is_log_concave and prior.transform is None:
+        beta, slope = target.beta_walls.forward(lead[:p])
+        spread = jnp.linalg.norm(frame.basis[:p], axis=1)
+        width = peak_widths(functools.partial(prior.profile, beta), beta[None], spread)[0]
+        factor = factor.at[:p].min(width * jnp.exp(-slope) / spread)
     basis, inverse = frame.basis * factor[:, None], frame.inverse / factor[None]
     frame = frame._replace(origin=lead, basis=basis, inverse=inverse)
-    return Mode(frame, mode.log_volume + jnp.log(factor).sum(), mode.log_mass)
+    return Mode(frame, start.log_volume + jnp.log(factor).sum(), start.log_mass)

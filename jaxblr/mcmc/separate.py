@@ -106,8 +106,8 @@ class Separate:
     def profile(self, base: Array, values: Array) -> Array:
         return self._in_order(self._each(Density.log_prob, values)).T
 
-    def components(self, base: Array, near: Array, reach: Array) -> Components:
-        parts = self._each(Density.components, base[None], near[None], reach[None])
+    def components(self, base: Array, near: Array, scale: Array) -> Components:
+        parts = self._each(Density.components, base[None], near[None], scale[None])
         most = max(part.centre.shape[1] for part in parts)
 
         def joined(*each: Array) -> Array:

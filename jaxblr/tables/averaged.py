@@ -10,13 +10,16 @@ from jaxtyping import Array, Float
 from scipy import special
 
 from jaxblr.core.floats import einsum, matvec
+from jaxblr.core.limits import most_kept
 from jaxblr.core.programs import compiled
 from jaxblr.parallel.blocks import join, take
 from jaxblr.selection import Bernoulli, BetaBinomial, HyperG, ModelAverage, average_models
 from jaxblr.selection.averaging import mixture
+from jaxblr.selection.averaging.average import USUAL_GROUPS
 from jaxblr.tables.blocks import blockwise, float64
 from jaxblr.tables.design import Design, Rows
 from jaxblr.tables.intervals import Columns
+from jaxblr.tables.marginality import margins
 from jaxblr.tables.priors import Prior
 from jaxblr.tables.problems import MAX_NUMBERS, check_limit
 from jaxblr.tables.ragged import padded, tiled
@@ -84,10 +87,14 @@ class Averaged:
         assert prior.average
         models = BetaBinomial if prior.average.name == "beta_binomial" else Bernoulli
         terms, given = list(design.terms.values())[1:], prior.whole.args
+        requires = margins(design)
         kept = min(_KEPT, 2 ** len(set(terms) - set(prior.always)))
         sizes = np.bincount(rows.group + 1)[1:]
         numbers = len(sizes) * len(rows.y) * (len(terms) ** 2 + 2 * kept)
         check_limit(numbers, MAX_NUMBERS, "groups × responses × models", "Fit it in parts.")
+        if len(set(terms)) > USUAL_GROUPS:
+            numbers = max(chains, _LEAST_CHAINS) * draws * 5 * len(terms)
+            check_limit(numbers, most_kept(), "chains × draws × 5 × columns", "Take fewer draws.")
         parts, sets = [], []
         with float64():
             # Batches with this many rows all give results of one shape.
@@ -99,6 +106,7 @@ class Averaged:
                     model_prior=models(*prior.average.args),
                     always=[term in prior.always for term in terms],
                     groups=terms,
+                    requires=requires,
                     precision=batch.precision,
                     mask=batch.mask,
                     key=jax.random.fold_in(jax.random.key(seed), number),

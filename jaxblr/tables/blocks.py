@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 
-from jaxblr.core.platforms import platform
+from jaxblr.core.platforms import host_device, platform
 from jaxblr.parallel import blocks
 
 
 def device() -> Any:
-    """JAX's default device, unless that is a TPU with no float64."""
-    return jax.local_devices(backend=None if platform().has_float64 else "cpu")[0]
+    """JAX's default device. A TPU only emulates float64, so the CPU stands in if JAX has it."""
+    return (None if platform().has_float64 else host_device()) or jax.local_devices()[0]
 
 
 @contextmanager

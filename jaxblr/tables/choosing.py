@@ -16,8 +16,9 @@ from jaxblr.tables.blocks import float64
 from jaxblr.tables.conjugate import Conjugate, common_width, prior_of, with_columns
 from jaxblr.tables.design import Rows
 from jaxblr.tables.intervals import describe, multiples
+from jaxblr.tables.marginality import margins
 from jaxblr.tables.problems import MAX_NUMBERS, InputError, announce, check_limit, quoted
-from jaxblr.tables.ragged import Padded, padded
+from jaxblr.tables.ragged import Accumulator, Padded, padded
 
 if TYPE_CHECKING:
     from jaxblr.tables.result import Fit
@@ -56,20 +57,31 @@ def has_loo(fit: "Fit") -> bool:
 
 
 def _fitted_rows(fit: "Fit", data: Any) -> Rows:
-    """The rows of an exact fit. Those of precision 0 are not `present`."""
+    """The rows of an exact fit."""
     if not isinstance(fit.posterior, Conjugate):
         advice = "Use arviz.loo on to_arviz()." if fit.prior.method == "mcmc" else "See models()."
         raise InputError(f"Leave-one-out needs one model with an exact prior. {advice}")
     check_limit(_size(fit), MAX_NUMBERS, "rows × columns for leave-one-out", "Fit it in parts.")
     rows = fit.rows(data)
-    if rows.precision is not None:
-        rows = rows._replace(present=rows.present & (rows.precision != 0))
-    counts = [np.bincount(rows.group[own], minlength=len(fit.groups)) for own in rows.present]
-    if ((np.transpose(counts).ravel() != fit.posterior.count) & (fit.posterior.status == 0)).any():
+    if data is not None and not _give_posterior(rows, fit.posterior):
         raise InputError(
             "Leave-one-out needs the very rows that were fitted, and these are others."
         )
     return rows
+
+
+def _give_posterior(rows: Rows, posterior: Conjugate) -> bool:
+    """Whether these rows, in any order, are those of a posterior."""
+    accumulator = Accumulator()
+    accumulator.add(rows)
+    statistics = accumulator.total()
+    if statistics is None or statistics.batch_shape != posterior.status.shape:
+        return False
+    again = Conjugate.of(posterior.prior, statistics)
+    old, new = posterior.marginals, again.marginals
+    rounding = 1e-4 * old.scale + 1e-9 * np.abs(old.loc).max(1, keepdims=True)
+    same = (np.abs([old.loc - new.loc, old.scale - new.scale]) <= rounding).all((0, 2))
+    return bool((same & (again.count == posterior.count))[posterior.status == 0].all())
 
 
 def loo(fit: "Fit", data: Any, level: float) -> pd.DataFrame:
@@ -187,9 +199,11 @@ def first_columns(fit: "Fit") -> dict[str, int]:
     return {term: terms.index(term) for term in dict.fromkeys(terms)}
 
 
-def prior_share(fit: "Fit") -> float:
-    """The prior probability that a free term is in."""
+def prior_share(fit: "Fit") -> float | None:
+    """The prior probability that a free term is in; None if interactions make it differ by term."""
     assert fit.prior.average
+    if margins(fit.design):
+        return None
     name, args = fit.prior.average
     a, b = (*args, 1, 1)[:2]
     return a if name == "bernoulli" else a / (a + b)

@@ -1,10 +1,13 @@
 """One column of a table, read as numbers, dates or labels."""
 
+import contextlib
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
+import dateutil.parser
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -13,12 +16,14 @@ from pandas.api import types
 
 from jaxblr.tables.problems import InputError, Notes, quoted
 
-Kind = Literal["number", "date", "factor"]
+# A saved fit of format 1 does not say whether an "amount" was a number or a duration.
+Kind = Literal["number", "duration", "amount", "date", "factor"]
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$"
-# An amount, a percentage, a range or a date, however it is spelled.
-_LIKE_A_NUMBER = r"^([A-Z]{3}[\s\pZ]|[A-Z]{1,2}\$)?[^\pL\pN]*\pN|^\pL{3,9}\.? \d{1,2},? \d{4}"
+# An amount, a percentage, a range, or a date that starts with a figure.
+_LIKE_A_NUMBER = r"^([A-Z]{3}[\s\pZ]|[A-Z]{1,2}\$)?[^\pL\pN]*\pN"
 _ISO_DATE = r"^\d{4}-\d\d-\d\d"
+_INSTANT = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d[\d:.]*(Z|[+-]\d\d:?\d\d)")
 _SPACES = re.compile("[ \0\xa0\u2000-\u200b\u202f\ufeff]+")
 _DAY = pd.Timedelta(days=1)
 
@@ -36,7 +41,12 @@ class Style(NamedTuple):
 def _text(column: pd.Series) -> pa.Array:
     """Trimmed text, null where it is blank."""
     if not isinstance(column.dtype, pd.ArrowDtype) or not types.is_string_dtype(column.dtype):
-        column = column.astype("string")
+        try:
+            column = column.astype("string")
+        except (UnicodeError, pa.ArrowException) as error:
+            raise InputError(
+                f"Column {quoted(column.name)} holds bytes that are not text."
+            ) from error
     text = pc.utf8_trim_whitespace(pa.array(column))
     blank = pc.equal(text, "")
     return pc.if_else(blank, None, text) if pc.any(blank).as_py() else text
@@ -79,6 +89,19 @@ def _look_numeric(text: pa.Array) -> bool:
     return any(_matches(some, _LIKE_A_NUMBER).mean() >= 0.5 for some in (text, text.unique()))
 
 
+def _names_a_month(value: str) -> bool:
+    """Whether this is a date such as `Jan 2020`, which has a figure and the name of a month."""
+    if not (re.search(r"\d", value) and re.search(r"[A-Za-z]{3}", value)):
+        return False
+    with contextlib.suppress(ValueError, OverflowError):
+        months = {
+            dateutil.parser.parse(value, default=datetime(2000, k, 1), ignoretz=True).month
+            for k in (1, 3)
+        }
+        return len(months) == 1
+    return False
+
+
 def kind_of(column: pd.Series, style: Style, may_be_factor: bool) -> Kind | None:
     """What a column holds, or None if it is empty.
 
@@ -94,7 +117,7 @@ def kind_of(column: pd.Series, style: Style, may_be_factor: bool) -> Kind | None
     if may_be_factor and (column.dtype.kind == "b" or column.dtype == "category"):
         return "factor"
     if _is_number(column):
-        return "number"
+        return "duration" if column.dtype.kind == "m" else "number"
     text = _text(column)
     filled = text.drop_null()
     if _matches(filled[:100], _ISO_DATE).mean() > 0.5:
@@ -102,7 +125,8 @@ def kind_of(column: pd.Series, style: Style, may_be_factor: bool) -> Kind | None
     if style.date_format and _parse_dates(filled[:100], style).notna().mean() > 0.5:
         return "date"
     if may_be_factor:
-        if not (_are_plain_numbers(filled) or _look_numeric(filled)):
+        are_dates = np.mean([_names_a_month(x) for x in filled[:3].to_pylist()]) > 0.5
+        if not (are_dates or _are_plain_numbers(filled) or _look_numeric(filled)):
             return "factor"
         codes = pc.any(pc.and_(pc.starts_with(filled, "0"), pc.ascii_is_decimal(filled))).as_py()
         if codes and (padded := _matches(text, r"^0\d+$")).any():
@@ -122,6 +146,12 @@ def kind_of(column: pd.Series, style: Style, may_be_factor: bool) -> Kind | None
 
 def numbers(column: pd.Series, kind: Kind, style: Style) -> np.ndarray:
     """Float64 values, NaN where missing. Dates count days from 1970, and durations are in days."""
+    if kind in ("number", "duration") and (column.dtype.kind == "m") != (kind == "duration"):
+        if (filled := ~missing(column)).any():
+            what = "durations, with their unit" if kind == "duration" else "plain numbers"
+            raise InputError(
+                f"{cell(column, int(filled.argmax()))} is unlike the fitted column. Give {what}."
+            )
     if kind != "date" and column.dtype == np.float64:
         return column.to_numpy()
     if kind == "date":
@@ -136,10 +166,16 @@ def numbers(column: pd.Series, kind: Kind, style: Style) -> np.ndarray:
             return np.asarray(pc.cast(text, pa.float64()))
         except pa.ArrowInvalid:
             pass  # The slower reading below names the value.
-    return _spelled_numbers(column, text, style)
+    values = parse_numbers(text, style)
+    if (bad := np.asarray(values.is_null()) & np.asarray(text.is_valid())).any():
+        position = int(bad.argmax())
+        remedy = _remedy(str(column.iloc[position]).strip(), str(column.name))
+        raise InputError(f"{cell(column, position)} is not a number. {remedy}")
+    return np.asarray(values)
 
 
-def _spelled_numbers(column: pd.Series, text: pa.Array, style: Style) -> np.ndarray:
+def parse_numbers(text: pa.Array, style: Style) -> pa.Array:
+    """The number that each text spells, and null where it spells none."""
     text = pc.replace_substring(pc.utf8_normalize(text, "NFKC"), "−", "-")
     decimal = style.decimal or "."
     if style.thousands:
@@ -148,17 +184,28 @@ def _spelled_numbers(column: pd.Series, text: pa.Array, style: Style) -> np.ndar
         text = pc.if_else(grouped, pc.replace_substring(text, style.thousands, ""), text)
     stray = np.zeros(len(text), bool) if decimal == "." else _matches(text, r"\.")
     text = pc.replace_substring(text, decimal, ".")
-    bad = stray | ~(_matches(text, _NUMBER) | np.asarray(text.is_null()))
-    if bad.any():
-        position = int(bad.argmax())
-        remedy = _remedy(str(column.iloc[position]).strip(), str(column.name))
-        raise InputError(f"{cell(column, position)} is not a number. {remedy}")
-    return np.asarray(pc.cast(pc.utf8_ltrim(text, "+"), pa.float64()))
+    valid = _matches(text, _NUMBER) & ~stray
+    return pc.cast(pc.utf8_ltrim(pc.if_else(valid, text, None), "+"), pa.float64())
+
+
+def numbers_among(marks: Sequence[str], style: Style) -> list[float]:
+    """The values of those marks that are numbers, in a file's spelling or in the plain one."""
+    text = pa.array([mark for mark in marks if re.search(r"\d", mark)], pa.string())
+    if not len(text):
+        return []
+    return (
+        pc.coalesce(parse_numbers(text, style), parse_numbers(text, Style()))
+        .drop_null()
+        .to_pylist()
+    )
 
 
 def _remedy(value: str, name: str) -> str:
-    if re.fullmatch(r"\d{1,4}([./-])\w{1,3}\1(\d{1,2}|\d{4})\b.*|\w+\.? \w+,? \d{4}.*", value):
-        return "If it is a date, give its form, such as --date-format %d/%m/%Y."
+    if _names_a_month(value) or re.fullmatch(r"\d{1,4}([./-])\w{1,3}\1(\d{1,2}|\d{4})\b.*", value):
+        return (
+            "If it is a date, give its form, such as --date-format %d/%m/%Y or --date-format "
+            f"'%b %Y'. If it is a level, write C({name})."
+        )
     if re.fullmatch(r"[+−-]?\d[\d.,'’\s]*\d", value):
         return (
             'Name its marks: --decimal "," for 1,5; --thousands "," for 1,234.5; '
@@ -186,7 +233,20 @@ def _days(column: pd.Series, style: Style) -> np.ndarray:
                 f"{cell(column, int(bad.argmax()))} is not a date of the form "
                 f"{style.date_format or 'YYYY-MM-DD'}. Correct it, or give --date-format."
             )
+        if "%y" in (style.date_format or ""):
+            _check_century(column, dates)
     return (dates.dt.tz_localize(None).to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "D")
+
+
+def _check_century(column: pd.Series, dates: pd.Series) -> None:
+    """Two-digit years up to 68 are read as 20xx, though those far ahead are mostly 19xx."""
+    ahead = (dates.dt.year > datetime.now().year + 10).to_numpy()
+    if ahead.any():
+        year = int(dates.iloc[ahead.argmax()].year)
+        raise InputError(
+            f"{cell(column, int(ahead.argmax()))} may be in {year - 100} or in {year}. Write the "
+            "years with four digits."
+        )
 
 
 def label(value: Any) -> str:
@@ -216,6 +276,20 @@ def labels(column: pd.Series, notes: Notes) -> tuple[np.ndarray, list[str]]:
                 notes.add(f"spaces {column.name}", f"In column {quoted(column.name)}, {remark}")
             moved[code] = places.setdefault(text, len(places))
     return (codes if len(places) == len(values) else moved[codes]), list(places)
+
+
+def respelled(texts: list[str], known: Iterable[str]) -> list[str]:
+    """Labels, with each instant spelled as it was first seen, whatever its time zone now."""
+    if not (texts and _INSTANT.fullmatch(texts[0])):
+        return texts
+    known = dict.fromkeys(known)
+    instants = {
+        text: pd.to_datetime(text, errors="coerce")
+        for text in (*known, *texts)
+        if _INSTANT.fullmatch(text)
+    }
+    first = {instant: text for text, instant in reversed(instants.items()) if instant is not pd.NaT}
+    return [text if text in known else first.get(instants.get(text), text) for text in texts]
 
 
 def ranks(texts: Sequence[str]) -> np.ndarray:

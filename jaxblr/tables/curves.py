@@ -3,7 +3,7 @@
 import dataclasses
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -74,7 +74,7 @@ def lines(fit: "Fit", sets: list[int], x: str, data: Any, level: float) -> list[
     """Other columns are held at their median or commonest level, and the points moved to match."""
     responses = len(fit.design.responses)
     frame, group = _some_rows(fit, [own // responses for own in sets], data)
-    kinds = {name: "number" if k == "date" else k for name, k in fit.design.kinds.items()}
+    kinds = {name: k if k == "factor" else "number" for name, k in fit.design.kinds.items()}
     design = dataclasses.replace(fit.design, kinds=kinds)  # type: ignore[arg-type]
 
     def matrices(part: pd.DataFrame) -> Rows:
@@ -122,6 +122,7 @@ def densities(fit: "Fit", own: int, terms: list[int]) -> list[Densities]:
             return _exact_densities(posterior, own, grid, terms)
         from scipy.stats import gaussian_kde
 
+        from jaxblr.mcmc.densities import as_density
         from jaxblr.tables.sampled import Sampled, distribution
 
         assert isinstance(posterior, Sampled)
@@ -134,9 +135,9 @@ def densities(fit: "Fit", own: int, terms: list[int]) -> list[Densities]:
                 found.append(Densities(grid[:, j], after, None, remark))
                 continue
             law = distribution(part)
-            before = np.exp(jax.vmap(getattr(law, "log_prob", law))(grid[:, j]))
-            if hasattr(law, "support"):
-                before = np.where(law.support(grid[:, j]), before, 0)
+            before = np.exp(
+                as_density(law, "beta").astype(np.float64).log_prob(jnp.asarray(grid[:, j]))
+            )
             found.append(Densities(grid[:, j], after, before, ""))
         return found
 

@@ -17,7 +17,7 @@ from formulaic.transforms.contrasts import SumContrasts, TreatmentContrasts
 from jaxblr.tables import columns
 from jaxblr.tables.columns import Kind, Style
 from jaxblr.tables.expressions import Expression
-from jaxblr.tables.formula import Formula, columns_of
+from jaxblr.tables.formula import Formula, columns_of, term_label
 from jaxblr.tables.problems import (
     MAX_COLUMNS,
     InputError,
@@ -26,6 +26,7 @@ from jaxblr.tables.problems import (
     quoted,
     suggestion,
 )
+from jaxblr.tables.totals import Totals
 
 INTERCEPT = "Intercept"
 # The numbers in a matrix to fit, and in one to predict, whose work should stay in the cache.
@@ -67,7 +68,7 @@ class Design:
         values = self._values(numbers, dict.fromkeys(self.levels, np.zeros(1, np.intp)))
 
         def width(part: Expression) -> int:
-            if self._is_factor(part):
+            if self.is_factor(part):
                 return len(self.levels[part.columns[0]])
             value = values[part.label]
             return len(value) if isinstance(value, dict) else np.size(value)
@@ -75,11 +76,11 @@ class Design:
         remedy = "Use fewer interactions, or make a factor with many levels the by column."
         what = "columns in the design"
         # Coding drops at most half of each factor's levels, so this bounds the size from below.
-        widths = [[(width(part), self._is_factor(part)) for part in t] for t in self.formula.terms]
+        widths = [[(width(part), self.is_factor(part)) for part in t] for t in self.formula.terms]
         least = sum(math.prod(n - is_factor for n, is_factor in term) for term in widths)
         largest = max(math.prod(n for n, _ in term) for term in widths)
         check_limit(max(least, largest / 4), MAX_COLUMNS, what, remedy)
-        labels = [":".join(part.label for part in term) or INTERCEPT for term in self.formula.terms]
+        labels = [term_label(term) or INTERCEPT for term in self.formula.terms]
         names = list(zip(labels, labels, strict=True))
         if not _are_plain(values):
             structure = self._encoded(values, 1).model_spec.structure
@@ -104,16 +105,23 @@ class Design:
         style: Style,
         notes: Notes,
         responses: bool = True,
+        totals: Totals | None = None,
     ) -> Iterator[Rows]:
         """A chunk as matrices of a bounded size. Rows of group -1 are absent."""
         step = max(1024, (_MATRIX_SIZE if responses else _PREDICTED_SIZE) // len(self.terms))
         for start in range(0, len(chunk), step):
             part = slice(start, start + step)
             some = chunk if len(chunk) <= step else chunk.iloc[part]
-            yield self._rows(some, group[part], style, notes, responses)
+            yield self._rows(some, group[part], style, notes, responses, totals)
 
     def _rows(
-        self, chunk: pd.DataFrame, group: np.ndarray, style: Style, notes: Notes, responses: bool
+        self,
+        chunk: pd.DataFrame,
+        group: np.ndarray,
+        style: Style,
+        notes: Notes,
+        responses: bool,
+        totals: Totals | None,
     ) -> Rows:
         numbers = self.numbers(chunk, style)
         gaps = {name: np.isnan(values) for name, values in numbers.items()}
@@ -121,9 +129,17 @@ class Design:
         texts = chunk.columns if (group < 0).any() else self.levels
         gaps |= {name: columns.missing(chunk[name]) for name in texts if name not in numbers}
         notes.count_missing(gaps)
-        complete, present = complete_rows(self.formula, self.precision, gaps, group >= 0, responses)
+        precision = numbers.get(self.precision or "")
+        complete, present = rows_that_count(self, gaps, group >= 0, precision, responses)
         used = present.any(axis=0)
         codes = {name: self._codes(chunk[name], used, notes) for name in self.levels}
+        notes.saw(*numbers.values(), *codes.values())
+        if totals is not None:
+            amounts = {name: x for name, x in numbers.items() if self.kinds[name] != "date"}
+            totals.add(amounts, used, chunk.index)
+        if responses and self.state and not used.all():
+            # A spline must not refuse a row that plays no part.
+            numbers = {name: np.where(used, x, np.nan) for name, x in numbers.items()}
         X = self._matrix(self._values(numbers, codes), len(chunk))
         if responses:
             y = np.stack([_response(part, numbers, self.state) for part in self.formula.responses])
@@ -131,7 +147,7 @@ class Design:
             y, present = np.empty((0, len(chunk))), complete[None]
         for names, values in ((list(self.terms), X.T), (self.responses, y)):
             _mention_undefined(names, values, present if values is y else used, chunk.index, notes)
-        return Rows(X, y, numbers.get(self.precision or ""), present, group, chunk.index)
+        return Rows(X, y, precision, present, group, chunk.index)
 
     def numbers(self, chunk: pd.DataFrame, style: Style) -> dict[str, np.ndarray]:
         kinds = {name: kind for name, kind in self.kinds.items() if kind != "factor"}
@@ -141,13 +157,13 @@ class Design:
             if name in kinds
         }
 
-    def _is_factor(self, part: Expression) -> bool:
+    def is_factor(self, part: Expression) -> bool:
         return bool(part.coding) or (part.is_column and self.kinds[part.label] == "factor")
 
     def _codes(self, column: pd.Series, used: np.ndarray, notes: Notes) -> np.ndarray:
         levels = self.levels[str(column.name)]
         own, texts = columns.labels(column, notes)
-        codes = np.append(pd.Index(levels).get_indexer(texts), -1)[own]
+        codes = np.append(pd.Index(levels).get_indexer(columns.respelled(texts, levels)), -1)[own]
         if (unseen := (codes < 0) & used).any():
             position = int(unseen.argmax())
             raise InputError(
@@ -160,13 +176,10 @@ class Design:
         self, numbers: Mapping[str, np.ndarray], codes: Mapping[str, np.ndarray]
     ) -> dict[str, Any]:
         def value(part: Expression) -> Any:
-            if not self._is_factor(part):
+            if not self.is_factor(part):
                 return part.evaluate(numbers, self.state)
             levels = self.levels[part.columns[0]]
-            baseline = part.baseline or levels[0]
-            if baseline not in levels:
-                choices = suggestion(baseline, levels)
-                raise InputError(f"{quoted(part.label)} names no level of the table. {choices}")
+            baseline = _baseline(part, levels)
             coding = (
                 SumContrasts() if part.coding == "Sum" else TreatmentContrasts(_MARK + baseline)
             )
@@ -203,6 +216,17 @@ class Design:
         return matrix
 
 
+def _baseline(part: Expression, levels: list[str]) -> str:
+    """The level that a factor names, by its text or else by its value as a number."""
+    if not part.baseline or part.baseline in levels:
+        return part.baseline or levels[0]
+    wanted, *values = pd.to_numeric(np.array([part.baseline, *levels], object), "coerce")
+    if values.count(wanted) != 1:
+        choices = suggestion(part.baseline, levels)
+        raise InputError(f"{quoted(part.label)} names no level of the table. {choices}")
+    return levels[values.index(wanted)]
+
+
 def _are_plain(values: Mapping[str, Any]) -> bool:
     """Whether each is one column of numbers, so that no term needs Formulaic to code it."""
     return all(type(value) is np.ndarray and value.ndim == 1 for value in values.values())
@@ -215,22 +239,27 @@ def _response(part: Expression, numbers: dict[str, np.ndarray], state: dict[str,
     return values
 
 
-def complete_rows(
-    formula: Formula,
-    precision: str | None,
+def rows_that_count(
+    design: Design,
     gaps: Mapping[str, np.ndarray],
     grouped: np.ndarray,
+    precision: np.ndarray | None,
     responses: bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that have every predictor, and those that also have each response."""
+    """The rows that have every predictor; and for each response, those that are fitted.
+
+    These have the response too, and a precision other than 0. No other row plays any part.
+    """
+    formula = design.formula
 
     def having(names: Sequence[str | None], rows: np.ndarray) -> np.ndarray:
         for name in names:
             rows = rows & ~gaps[name] if name and name in gaps else rows
         return rows
 
-    complete = having([*columns_of(formula.predictors), precision], grouped)
-    each = [having(part.columns, complete) for part in formula.responses] if responses else []
+    complete = having([*columns_of(formula.predictors), design.precision], grouped)
+    weighed = complete if precision is None else complete & (precision != 0)
+    each = [having(part.columns, weighed) for part in formula.responses] if responses else []
     return complete, np.stack(each or [complete])
 
 

@@ -45,6 +45,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {"I": np.positive} | {
 _SCALINGS = {"center": transforms.center, "scale": transforms.scale}
 _BASES = {"poly": transforms.poly, "bs": transforms.basis_spline}
 _LEARNED: dict[str, Callable[..., Any]] = _SCALINGS | _BASES
+_OF_RANGE = {"lower_bound", "upper_bound", "extrapolation"}
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`([^`]+)`""")
 
 
@@ -72,6 +73,14 @@ class Expression:
                 return _evaluate(self.tree, numbers, state)
         except (ValueError, TypeError, IndexError, KeyError) as error:
             raise InputError(f"Cannot compute {quoted(self.label)}: {error}") from error
+
+    def admit(self, numbers: Mapping[str, np.ndarray], state: dict[str, Any]) -> None:
+        """Let a spline extend to these rows, which are in its table though not all were fitted."""
+        if isinstance(self.tree, ast.Call) and _function(self.tree) == "bs":
+            with np.errstate(all="ignore"):
+                x = _evaluate(self.tree.args[0], numbers, state)
+            x = x[np.isfinite(x)]
+            state[ast.unparse(self.tree)]["range"] = [float(x.min()), float(x.max())]
 
 
 def column(name: str) -> Expression:
@@ -183,7 +192,11 @@ def _factor(label: str, call: ast.Call) -> Expression:
             return Expression(label, call, (name,), coding=coding)
         case [ast.Name(name), ast.Call(ast.Name("Treatment"), args, words)], []:
             match [*args, *(word.value for word in words if word.arg == "reference")]:
-                case [ast.Constant(level)]:
+                case [
+                    ast.Constant()
+                    | ast.UnaryOp(ast.USub() | ast.UAdd(), ast.Constant(int() | float())) as given
+                ]:
+                    level = ast.literal_eval(given)
                     return Expression(label, call, (name,), coding="Treatment", baseline=str(level))
     raise _refuse(call, "Write C(column), C(column, Treatment('level')) or C(column, Sum).")
 
@@ -212,6 +225,13 @@ def _evaluate(node: ast.expr, numbers: Mapping[str, np.ndarray], state: dict[str
     key, finite = ast.unparse(node), np.isfinite(x)
     if key not in state:
         _LEARNED[name](x[finite], *args, **named, _state=state.setdefault(key, {}))
+    if "range" in state[key] and len(args) < 5 and not _OF_RANGE & named.keys():
+        low, high = state[key]["range"]
+        if (finite & ((x < low) | (x > high))).any():
+            raise ValueError(
+                f"a value is outside its table's range, {low:g} to {high:g}. Add extrapolation='extend'."
+            )
+        named["extrapolation"] = "extend"
     values = _LEARNED[name](np.where(finite, x, np.nan), *args, **named, _state=state[key])
     if name == "bs":
         # A spline of degree 0 would otherwise turn NaN into zeros.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import formulaic
@@ -34,6 +34,12 @@ class Formula:
     others: tuple[str, ...]
     """The columns that `.` stands for."""
     has_dot: bool
+    tree: ASTNode = field(compare=False)
+    parts: dict[str, Expression] = field(compare=False)
+    """The expression behind each placeholder in the tree, even one that a `-` removes."""
+
+    def __reduce__(self) -> tuple:
+        return parse_formula, (self.text, self.others)
 
     @functools.cached_property
     def predictors(self) -> list[Expression]:
@@ -42,6 +48,10 @@ class Formula:
     @property
     def learns(self) -> bool:
         return any(part.learns for part in (*self.responses, *self.predictors))
+
+
+def term_label(term: tuple[Expression, ...]) -> str:
+    return ":".join(part.label for part in term)
 
 
 def columns_of(expressions: Iterable[Expression]) -> list[str]:
@@ -107,27 +117,32 @@ def _parse(text: str, others: tuple[str, ...]) -> Formula:
     if not right and not (has_dot and not others):
         raise InputError("The formula has no terms. For a mean alone, write 'y ~ 1'.")
     check_limit(len(right), MAX_COLUMNS, "terms in the formula", "Use fewer interactions.")
-    return Formula(text, tuple(term[0] for term in left), tuple(right), others, has_dot)
+    return Formula(
+        text, tuple(term[0] for term in left), tuple(right), others, has_dot, tree, parts
+    )
 
 
-def _nodes(tree: Any) -> list[ASTNode]:
+def nodes(tree: Any) -> list[ASTNode]:
     """The operators of a tree, each before its operands."""
-    nodes = [tree] if isinstance(tree, ASTNode) else []
-    for node in nodes:
-        nodes.extend(arg for arg in node.args if isinstance(arg, ASTNode))
-    return nodes
+    found = [tree] if isinstance(tree, ASTNode) else []
+    for node in found:
+        found.extend(arg for arg in node.args if isinstance(arg, ASTNode))
+    return found
 
 
 def _check_responses(side: Any) -> None:
     """`y - z ~ x` would drop z without a word, and `y / z ~ x` would not divide."""
-    if any(node.operator.symbol != "+" for node in _nodes(side)):
-        raise InputError("Arithmetic on the response belongs inside I(), as in I(y - z) ~ x.")
+    if any(node.operator.symbol != "+" for node in nodes(side)):
+        raise InputError(
+            "The response has a sign in it. If that is part of a column's name, put the name in "
+            "backticks, as in `y-z` ~ x. Arithmetic belongs inside I(), as in I(y - z) ~ x."
+        )
 
 
 def _check_expansion(tree: ASTNode) -> None:
     """Bound the products that expanding the formula would form, before forming any."""
     sizes: dict[int, float] = {}
-    for node in reversed(_nodes(tree)):
+    for node in reversed(nodes(tree)):
         counts = [sizes.get(id(arg), 1.0) for arg in node.args]
         symbol = node.operator.symbol
         if symbol in ("**", "^"):

@@ -1,5 +1,6 @@
 """The groups of a table: the distinct labels of its `by` columns."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -33,8 +34,10 @@ class Groups:
         if not self.by:
             return codes
         keys: list[tuple[str, ...]] = [()]
-        for name in self.by:
+        for place, name in enumerate(self.by):
             own, texts = columns.labels(chunk[name], notes)
+            notes.saw(own, texts)
+            texts = columns.respelled(texts, (key[place] for key in self.ids))
             if keys == [()]:
                 codes, keys = own, [(text,) for text in texts]
                 continue
@@ -52,7 +55,13 @@ class Groups:
 
     def find(self, group: Any) -> int:
         """The number of a group given by its label, or by a tuple of labels."""
-        return self._known(tuple(map(columns.label, group if type(group) is tuple else [group])))
+        texts = map(columns.label, group if type(group) is tuple else [group])
+        return self._known(
+            tuple(
+                columns.respelled([text], itertools.chain.from_iterable(self.ids))[0]
+                for text in texts
+            )
+        )
 
     def _known(self, key: tuple[str, ...]) -> int:
         if key not in self.ids:

@@ -6,10 +6,12 @@ import numpy as np
 
 from jaxblr.tables import columns
 from jaxblr.tables.columns import Style
-from jaxblr.tables.design import Design, complete_rows
+from jaxblr.tables.design import Design, rows_that_count
 from jaxblr.tables.formula import Formula, columns_of
 from jaxblr.tables.problems import MAX_LEVELS, InputError, Notes, check_limit, quoted
 from jaxblr.tables.sources import Chunks
+
+NO_ROWS = "No row can be fitted: each has a missing value or a precision of 0."
 
 
 def learn_design(
@@ -40,19 +42,23 @@ def learn_design(
         # Levels and constants come from the rows that will be fitted.
         gaps = {name: columns.missing(chunk[name]) for name in chunk}
         grouped = ~np.any([np.zeros(len(chunk), bool), *(gaps[name] for name in by)], axis=0)
-        used = complete_rows(formula, precision, gaps, grouped)[1].any(axis=0)
+        weights = columns.numbers(chunk[precision], "amount", style) if precision else None
+        used = rows_that_count(design, gaps, grouped, weights)[1].any(axis=0)
         for name, levels in seen.items():
-            levels.update(dict.fromkeys(columns.labels(chunk[name][used], notes)[1]))
+            texts = columns.labels(chunk[name][used], notes)[1]
+            levels.update(dict.fromkeys(columns.respelled(texts, levels)))
             remedy = "Make it the by column, or correct it if it should hold numbers."
             check_limit(len(levels), MAX_LEVELS, f"levels in column {quoted(name)}", remedy)
             if chunk[name].dtype == "category":
                 declared[name] = list(map(columns.label, chunk[name].cat.categories))
         if formula.learns and not undecided:
             if not used.any():
-                raise InputError("Every row has a missing value.")
-            numbers = design.numbers(chunk[used], style)
+                raise InputError(NO_ROWS)
+            numbers = design.numbers(chunk, style)
+            fitted = {name: values[used] for name, values in numbers.items()}
             for part in (*formula.responses, *computed):
-                part.evaluate(numbers, design.state)
+                part.evaluate(fitted, design.state)
+                part.admit(numbers, design.state)
     if undecided:
         raise InputError(f"Column {quoted(undecided[0])} has no values.")
     for name, levels in seen.items():

@@ -198,10 +198,11 @@ def _inclusion(fit: "Fit", sets: list[int], terms: Any) -> Any:
         clear = {"facecolor": "white", "linewidth": 0, "pad": 1}
         bars = panel.barh(range(len(order)), found[0], 0.7, color=_BLUE)
         panel.bar_label(bars, fmt="%.2f", padding=3, fontsize="small", bbox=clear)
-        panel.axvline(choosing.prior_share(fit), color=_ORANGE, linestyle="--", label="prior")
         panel.set(xlim=(0, 1.1), xlabel=title, ylim=(len(order) - 0.4, -0.6))
         panel.set_yticks(range(len(order)), labels)
-        _legend(figure)
+        if (share := choosing.prior_share(fit)) is not None:
+            panel.axvline(share, color=_ORANGE, linestyle="--", label="prior")
+            _legend(figure)
         return figure
     labelled = len(sets) <= _LABELLED
     height = 1 + 0.28 * len(sets) if labelled else 5

@@ -1,9 +1,12 @@
 """What tables refuse, what they mention, and the limits on their size."""
 
 import difflib
+import re
 import warnings
+import zlib
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +17,7 @@ MAX_COLUMNS = 2_000
 MAX_LEVELS = 2_000
 MAX_DEGREE = 100
 MAX_NUMBERS = 10**8
+MAX_SAMPLED_COLUMNS = 500
 
 
 class InputError(ValueError):
@@ -46,10 +50,23 @@ def listed(values: Iterable[object], most: int = 12) -> str:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence with the nearest known name, or else with the choices."""
     folded = {option.casefold(): option for option in known}
-    near = difflib.get_close_matches(name.casefold(), folded, n=1)
-    if near:
-        return f"Did you mean {quoted(folded[near[0]])}?"
+    name = name.casefold()
+    # One letter makes another word of a short name, and one digit another number.
+    digits, cutoff = re.findall(r"\d+", name), 0.75 if len(name) > 3 else 1
+    near = difflib.get_close_matches(name, folded, cutoff=cutoff)
+    for option in near:
+        if re.findall(r"\d+", option) == digits:
+            return f"Did you mean {quoted(folded[option])}?"
     return f"The choices are {listed(folded.values(), 30)}."
+
+
+def column_advice(name: str, known: Iterable[str]) -> str:
+    """The same for a column, whose name a formula may have cut at a sign or a space."""
+    known = list(known)
+    for option in known:
+        if name in re.split(r"[^\w.]+", option):
+            return f"For the column {quoted(option)}, write its name in backticks."
+    return suggestion(name, known)
 
 
 def counted(count: int, noun: str) -> str:
@@ -59,7 +76,9 @@ def counted(count: int, noun: str) -> str:
 class Notes:
     """What was done to a table on the way in, gathered over its chunks."""
 
-    def __init__(self) -> None:
+    def __init__(self, digests: bool = False) -> None:
+        self.digest = 0 if digests else None
+        """A checksum of the numbers, levels and groups that were read."""
         self._remarks: dict[str, str] = {}
         self._missing: Counter[str] = Counter()
         self._incomplete = 0
@@ -67,6 +86,14 @@ class Notes:
     def add(self, topic: str, remark: str) -> None:
         """Keep the first remark on each topic."""
         self._remarks.setdefault(topic, remark)
+
+    def saw(self, *parts: Any) -> None:
+        """Take arrays, or lists of labels, into the digest."""
+        for part in parts if self.digest is not None else ():
+            content = (
+                repr(part).encode() if isinstance(part, list) else np.ascontiguousarray(part).data
+            )
+            self.digest = zlib.crc32(content, self.digest or 0)
 
     def count_missing(self, missing: dict[str, np.ndarray]) -> None:
         gaps = {name: absent for name, absent in missing.items() if absent.any()}

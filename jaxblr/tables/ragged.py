@@ -74,7 +74,7 @@ class Padded(NamedTuple):
 def padded(rows: Rows, least: int = 1, few: int = 0) -> Iterator[Padded]:
     """Every data set, for methods that need its rows together. Like sizes share a batch.
 
-    None is padded to fewer than `least` rows. With `few`, short ones are padded to a power of two
+    None is padded to fewer than `least` rows. With `few`, they are padded to one of a few lengths
     of at least that many, so that a few programs serve every length.
     """
     runs, responses = find_runs(rows.group), len(rows.y)
@@ -82,7 +82,8 @@ def padded(rows: Rows, least: int = 1, few: int = 0) -> Iterator[Padded]:
     left = np.argsort(-sizes, kind="stable")
     while len(left):
         length = max(int(sizes[left[0]]), least)
-        length = padded_length(length, few) if few and length <= 2**12 else -(-length // 8) * 8
+        unit = 8 if not few else padded_length(length, few) // (1 if length <= 2**14 else 4)
+        length = -(-length // unit) * unit
         fits = length * np.arange(1, len(left) + 1) <= 3 * np.cumsum(sizes[left]) + 2**13
         batch, left = np.split(left, [max(1, int(fits.sum()))])
         at, inside = runs.tiles(np.tile(batch, responses), length)

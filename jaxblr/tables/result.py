@@ -12,6 +12,7 @@ from jaxblr.exact import Status
 from jaxblr.tables import choosing, display, fitting, reports
 from jaxblr.tables.conjugate import Conjugate
 from jaxblr.tables.design import Design, Rows
+from jaxblr.tables.files import as_file
 from jaxblr.tables.fitting import Sampling, Source
 from jaxblr.tables.groups import Groups
 from jaxblr.tables.priors import Prior, resolve
@@ -40,7 +41,7 @@ def fit(
 
     Args:
         formula: Such as `"y ~ x * kind + log(z)"`. Several responses are joined by `+`.
-        data: A pandas or polars frame, the path of a CSV, TSV or Parquet file, or a `File`.
+        data: A pandas or polars frame, the path of a text, Parquet or Stata file, or a `File`.
         by: The column, or columns, whose labels make the groups.
         precision: A column of known relative precisions: row i has variance σ²/precisionᵢ.
         prior: "reference" (the default), "ridge", "g", "pooled", "variance", "lasso", "horseshoe",
@@ -56,11 +57,14 @@ def fit(
     >>> fit("y ~ x", table).summary()["mean"].round(3).tolist()
     [1.0, 2.0]
     """
-    notes, sampling = Notes(), Sampling(seed, chains, draws)
+    file = as_file(data)
+    notes, sampling = Notes(digests=file is not None), Sampling(seed, chains, draws)
     by = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]  # type: ignore[list-item]
     design, source = fitting.prepare(formula, data, by, precision, notes)
     prior = resolve(prior, errors, design, average, always)
-    result = _fitted(design, prior, sampling, Groups(by), source, notes)
+    result = _fitted(
+        design, prior, sampling, Groups(by), source, notes, file.options if file else {}
+    )
     announce([*result.notes, *reports.flag_messages(result)])
     return result
 
@@ -72,6 +76,7 @@ def _fitted(
     groups: Groups,
     source: Source,
     notes: Notes,
+    reading: Mapping[str, Any],
     earlier: Any = None,
 ) -> "Fit":
     if prior.method == "exact":
@@ -79,7 +84,8 @@ def _fitted(
     else:
         posterior = fitting.fit_in_memory(design, prior, sampling, groups, source, notes, earlier)
     kept = source if earlier is None else None
-    return Fit(design, groups, prior, sampling, posterior, tuple(notes.messages("left out")), kept)
+    remarks = tuple(notes.messages("left out"))
+    return Fit(design, groups, prior, sampling, posterior, remarks, reading, kept, notes.digest)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -97,7 +103,11 @@ class Fit:
     posterior: "Conjugate | Sampled | Averaged"
     notes: tuple[str, ...] = ()
     """What was done to the table on the way in, such as leaving rows out."""
+    reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The options with which its file was read. Later files are read with them too."""
     source: Source | None = None
+    digest: int | None = None
+    """Of what was read from its file, by which a change to that is noticed."""
 
     @property
     def terms(self) -> list[str]:
@@ -172,7 +182,7 @@ class Fit:
         """
         notes, level = Notes(), reports.checked_level(level)
         names = fitting.needed(self.design, self.groups.by, responses=False)
-        source = fitting.open_source(data, names, self.groups.by, notes)
+        source = fitting.open_source(data, names, self.groups.by, notes, self.reading)
         parts = [reports.prediction(self, c, source.style, level, notes) for c in source.chunks()]
         announce(notes.messages("predicted as NaN"))
         return parts[0] if len(parts) == 1 else pd.concat(parts)
@@ -185,20 +195,29 @@ class Fit:
         notes = Notes()
         source, groups = self._open(data, notes), self.groups.copy()
         result = _fitted(
-            self.design, self.prior, self.sampling, groups, source, notes, self.posterior
+            self.design,
+            self.prior,
+            self.sampling,
+            groups,
+            source,
+            notes,
+            self.reading,
+            self.posterior,
         )
         announce([*result.notes, *reports.flag_messages(result)])
         return result
 
     def _open(self, data: Any, notes: Notes) -> Source:
         names = fitting.needed(self.design, self.groups.by)
-        return fitting.open_source(data, names, self.groups.by, notes)
+        return fitting.open_source(data, names, self.groups.by, notes, self.reading)
 
     def source_of(self, data: Any) -> Source:
         """The columns of `data`, or else of the table that was fitted."""
         source = self.source if data is None else self._open(data, Notes())
         if source is None:
             raise InputError("A fit that was loaded or updated holds no rows. Pass them as data=.")
+        if data is None:
+            source.check_unchanged(self.design, self.groups.by, self.digest)
         return source
 
     def rows(self, data: Any = None) -> Rows:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxblr import mcmc, selection
+from jaxblr.core.limits import most_kept
 from jaxblr.parallel.blocks import join, take
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.design import Rows
@@ -55,6 +56,8 @@ def run(
     """Draws and diagnostics for every data set, in order."""
     numbers = (int(rows.group.max()) + 1) * len(rows.y) * chains * draws * (rows.X.shape[1] + 2)
     check_limit(numbers, MAX_NUMBERS, "groups × draws × columns", "Take fewer draws or groups.")
+    numbers = chains * draws * (rows.X.shape[1] + 2)
+    check_limit(numbers, most_kept(), "draws × columns for this machine", "Take fewer draws.")
     parts, sets = [], []
     for number, batch in enumerate(padded(rows)):
         data: dict[str, Any] = {"precision": batch.precision, "mask": batch.mask}
@@ -62,7 +65,6 @@ def run(
         found = jax.device_get(
             mcmc.run_mcmc(own, prior, batch.X, batch.y, chains, draws, **data, **options)
         )
-        counted = batch.mask if batch.precision is None else batch.mask & (batch.precision != 0)
         sets.append(batch.sets)
         parts.append(
             {
@@ -72,7 +74,7 @@ def run(
                 "rhat": found.rhat[:, : rows.X.shape[1]],
                 "ess": found.ess_bulk[:, : rows.X.shape[1]],
                 "status": found.status,
-                "count": counted.sum(axis=1),
+                "count": batch.mask.sum(axis=1),
                 "global_scale": found.global_scale,
             }
         )

@@ -19,6 +19,7 @@ from jaxblr.parallel.blocks import take
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.conjugate import Conjugate, marginals_of
 from jaxblr.tables.design import Design
+from jaxblr.tables.files import File
 from jaxblr.tables.fitting import Sampling
 from jaxblr.tables.formula import parse_formula
 from jaxblr.tables.groups import Groups
@@ -27,7 +28,7 @@ from jaxblr.tables.problems import MAX_LEVELS, MAX_NUMBERS, InputError, check_li
 from jaxblr.tables.result import Fit
 from jaxblr.tables.writing import replacing
 
-FORMAT, VERSION = "jaxblr fit", 1
+FORMAT, VERSION = "jaxblr fit", 2
 _MAX_JSON_BYTES = 2**29
 _OF_CHAINS = ("beta", "sigma2", "df", "rhat", "ess", "count")
 
@@ -55,6 +56,7 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
         "sampling": dataclasses.asdict(fit.sampling),
         "notes": fit.notes,
         "method": prior.method,
+        "reading": dict(fit.reading),
     }
     arrays = {"status": posterior.status} | _arrays(posterior, prior.method)
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
@@ -96,10 +98,12 @@ def load(path: str | os.PathLike[str]) -> Fit:
             header = json.loads(archive.read("fit.json"))
             if header["format"] != FORMAT:
                 raise ValueError("it has another format")
+            if header["version"] == 1:
+                header = _from_version_1(header)
             if header["version"] != VERSION:
                 raise InputError(
                     f"{quoted(path)} has format version {quoted(header['version'])}, and this "
-                    f"jaxblr reads version {VERSION}. Upgrade jaxblr."
+                    f"jaxblr reads versions up to {VERSION}. Upgrade jaxblr."
                 )
             return _rebuild(header, archive)
     except InputError:
@@ -111,6 +115,12 @@ def load(path: str | os.PathLike[str]) -> Fit:
         AttributeError,
     ) as error:  # fmt: skip
         raise InputError(f"{quoted(path)} is not a saved fit, or is damaged: {error}") from error
+
+
+def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
+    """It has no options for reading, and does not tell numbers from durations."""
+    kinds = {name: "amount" if kind == "number" else kind for name, kind in header["kinds"].items()}
+    return header | {"version": 2, "kinds": kinds, "reading": {}}
 
 
 def _read(archive: zipfile.ZipFile, name: str, *shapes: tuple[int, ...]) -> np.ndarray:
@@ -158,7 +168,8 @@ def _rebuild(header: dict[str, Any], archive: zipfile.ZipFile) -> Fit:
         prior = resolve(given, errors, design, header.get("average"), header.get("always"))
     if prior.method != header["method"]:
         raise ValueError("its prior does not go with its method")
-    return Fit(design, groups, prior, sampling, posterior, tuple(header["notes"]))
+    reading = File("", **header["reading"]).options
+    return Fit(design, groups, prior, sampling, posterior, tuple(header["notes"]), reading)
 
 
 def _conjugate(archive: zipfile.ZipFile, design: Design, _: Sampling, status: np.ndarray) -> Any:

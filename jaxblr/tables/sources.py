@@ -1,5 +1,6 @@
 """A table as named columns that can be read in chunks, as often as needed."""
 
+import contextlib
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -9,9 +10,11 @@ import pandas as pd
 import pyarrow as pa
 
 from jaxblr.tables.columns import Style
-from jaxblr.tables.problems import InputError, listed, quoted, suggestion
+from jaxblr.tables.problems import InputError, column_advice, listed, quoted
 
 Chunks = Callable[[], Iterator[pd.DataFrame]]
+# What pandas and Arrow call an index that has no name, once it has been through a file.
+_NO_NAME = re.compile(r"|Unnamed: 0|__index_level_\d+__")
 
 
 class Table(NamedTuple):
@@ -20,6 +23,14 @@ class Table(NamedTuple):
     """Given a position for each name, and the names whose text is never a missing value."""
     style: Style = Style()
     remarks: tuple[str, ...] = ()
+    index: Collection[str] = ()  # type: ignore[assignment]
+    """The columns that label the rows. A formula may name them, but its `.` leaves them out."""
+
+    @property
+    def variables(self) -> dict[int, str]:
+        """The columns that `.` may stand for, by position."""
+        named = ((k, name) for k, name in enumerate(self.names) if name not in self.index)
+        return {k: name for k, name in named if not _NO_NAME.fullmatch(name)}
 
     def select(self, wanted: Sequence[str], verbatim: Collection[str] = ()) -> Chunks:
         """Chunks with the `wanted` columns under those names, indexed as the user counts rows."""
@@ -34,7 +45,7 @@ class Table(NamedTuple):
         for name in wanted:
             found = exact.get(name) or loose.get(folded(name), [])
             if not found:
-                choices = suggestion(name, self.names)
+                choices = column_advice(name, self.names)
                 raise InputError(f"The table has no column {quoted(name)}. {choices}")
             if len(found) > 1:
                 twins = listed(self.names[position] for position in found)
@@ -67,14 +78,25 @@ def to_pandas(table: pa.Table) -> pd.DataFrame:
         if pa.types.is_dictionary(column.type):
             # Polars has unsigned indices, which older versions of Arrow do not convert.
             return column.cast(pa.dictionary(pa.int32(), column.type.value_type))
-        return column.cast(pa.large_string()) if column.type == pa.string_view() else column
+        if column.type in (pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()):
+            # Bytes that are not text stay as they are, and are refused if a model uses them.
+            with contextlib.suppress(pa.ArrowInvalid):
+                return column.cast(pa.large_string())
+        return column
 
-    table = pa.table([plain(column) for column in table.columns], names=table.column_names)
+    table = pa.table(list(map(plain, table.columns)), names=table.column_names)
     return table.to_pandas(types_mapper=dtype, date_as_object=False, use_threads=False)
+
+
+def index_columns(schema: pa.Schema) -> list[str]:
+    """The columns in which pandas stored an index."""
+    stored = (schema.pandas_metadata or {}).get("index_columns", [])
+    return [name for name in stored if isinstance(name, str)]
 
 
 def frame_table(data: Any) -> Table:
     """A pandas or polars frame, an Arrow table, or a mapping of columns."""
+    index = index_columns(data.schema) if isinstance(data, pa.Table) else []
     if isinstance(data, Mapping):
         try:
             data = pd.DataFrame(data)
@@ -99,9 +121,16 @@ def frame_table(data: Any) -> Table:
         else:
             # Dropping the other columns copies nothing, and picking these would.
             chosen = frame.drop(columns=sorted(set(range(len(names))).difference(own)))
-        yield _renamed(chosen, pd.Index(sorted(positions, key=positions.__getitem__), object))
+        chosen = _renamed(chosen, pd.Index(sorted(positions, key=positions.__getitem__), object))
+        for name, dtype in zip(chosen.columns, chosen.dtypes, strict=True):
+            # Joining frames leaves text in many pieces, and some of Arrow's work is per piece.
+            if getattr(dtype, "storage", None) == "pyarrow":
+                pieces = pa.chunked_array(pa.array(chosen[name]))
+                if pieces.num_chunks > 1:
+                    chosen[name] = pd.array(pa.table([pieces], [""]).combine_chunks()[0], dtype)
+        yield chosen
 
-    return Table(names, read)
+    return Table(names, read, index=[*index, *map(str, named_index)])
 
 
 def _renamed(frame: pd.DataFrame, columns: pd.Index) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """Bayesian model averaging over subsets of columns, under Zellner's g-prior."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxblr.core.batching import Window, chunk_elements, map_windows, take, with_rank
 from jaxblr.core.inputs import batch_shape, check_rows
+from jaxblr.core.limits import MAX_CHAINS, MAX_DRAWS, check_count, check_kept
 from jaxblr.core.padding import Data
 from jaxblr.core.programs import compiled
 from jaxblr.core.status import Status, first_failure
@@ -35,7 +36,7 @@ from jaxblr.selection.averaging.weights import (
 )
 
 # The most free groups that are enumerated unasked, and on request.
-_USUAL, _MOST = 25, 26
+USUAL_GROUPS, _MOST = 25, 26
 _MODEL_PRIORS = {"uniform": Bernoulli(), "beta-binomial": BetaBinomial()}
 
 
@@ -56,6 +57,7 @@ def average_models(
     model_prior: Bernoulli | BetaBinomial | Literal["uniform", "beta-binomial"] = "uniform",
     always: Sequence[int] | Sequence[bool] | None = None,
     groups: Sequence[Hashable] | None = None,
+    requires: Mapping[Hashable, Collection[Hashable]] | None = None,
     precision: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     method: Literal["auto", "enumerate", "sample"] = "auto",
@@ -73,7 +75,9 @@ def average_models(
 
     `g` is a number, by default the number of rows, or a `HyperG` prior. `always` names columns
     that are in every model. `groups` has a label for each column; equal labels enter and leave
-    together, and count once in `model_prior`. Under `jit`, both must be constants.
+    together, and count once in `model_prior`. `requires` maps a column or label to those without
+    which it cannot be in, as an interaction needs its main effects; `model_prior` is then
+    renormalised over the models that remain. Under `jit`, all three must be constants.
 
     Up to 25 free groups are enumerated. Beyond that, chains run from `key`, by default a fixed
     one, and the result carries no derivatives. `num_kept` models stand for all in predictions.
@@ -86,7 +90,7 @@ def average_models(
     shape = np.shape(X)
     if len(shape) < 2 or shape[-1] == 0:
         check_rows(X, y)
-    layout = make_layout(shape[-1], always, groups)
+    layout = make_layout(shape[-1], always, groups, requires)
     if isinstance(g, str):
         if g != "hyper-g":
             raise ValueError(f'g must be a number, "hyper-g" or a HyperG, not {g!r}')
@@ -105,16 +109,15 @@ def average_models(
             f"{free} free columns or groups are too many to enumerate: the most is {_MOST}. "
             'Use method="sample", or put more columns in `always`'
         )
-    counts = {
-        "num_best": (num_best, 1),
-        "num_kept": (num_kept, 1),
-        "num_chains": (num_chains, 2),
-        "num_draws": (num_draws, MIN_DRAWS),
-    }
-    for name, (count, least) in counts.items():
-        if not isinstance(count, int | np.integer) or count < least:
-            raise ValueError(f"{name} must be a whole number of at least {least}, not {count!r}")
-    samples = free > (0 if method == "sample" else _USUAL) and method != "enumerate"
+    num_best, num_kept = (
+        check_count(name, count, 1, 10**5)
+        for name, count in (("num_best", num_best), ("num_kept", num_kept))
+    )
+    num_chains = check_count("num_chains", num_chains, 2, MAX_CHAINS)
+    num_draws = check_count("num_draws", num_draws, MIN_DRAWS, MAX_DRAWS)
+    samples = free > (0 if method == "sample" else USUAL_GROUPS) and method != "enumerate"
+    if samples:
+        check_kept(num_chains, num_draws, 3 * shape[-1] + 2 * free)
     num_best = min(num_best, 2**free, num_chains * num_draws if samples else num_best)
     # The costly program comes last, and serves any rows, precisions, masks and prior over models.
     data, status = _centre(*Data.of(X, y, precision, mask).with_all_digits())
@@ -220,7 +223,7 @@ def _report(
         "intercept": data.shift[-1] + (data.offset[-1] + mean[-1]),
         "intercept_std": std[-1],
         "sigma2": unit**2 * moments.noise * per_df,
-        "log_bayes_factor": found.log_total - scorer.log_null,
+        "log_bayes_factor": found.log_total - found.log_allowed - scorer.log_null,
         "best_probability": jnp.minimum(jnp.exp(found.best_log_weight - found.log_total), 1),
         "best_log_bayes_factor": found.best_log_weight - log_prior - scorer.log_null,
         "mcse": layout.per_column(found.mcse, 0),

@@ -106,6 +106,7 @@ def weigh_block(
     count: Int[Array, ""],
     sizes: np.ndarray,
     scorer: Scorer,
+    allowed: Bool[Array, " models"] | bool,
 ) -> tuple[Float[Array, " models"], Float[Array, ""], Moments]:
     """All models whose last columns, read backwards, are as `on` says, with `count` free groups in.
 
@@ -137,7 +138,7 @@ def weigh_block(
     bits = (np.arange(len(excess))[:, None] >> np.arange(len(sizes))) & 1
     columns, groups = (bits @ sizes).astype(np.int32), bits.sum(1, dtype=np.int32)
     log_weights, shrinkage = scorer(excess, on.sum(dtype=jnp.int32) + columns, count + groups)
-    log_weights = barrier(jnp.where(is_deficient(inflation), -jnp.inf, log_weights))
+    log_weights = barrier(jnp.where(allowed & ~is_deficient(inflation), log_weights, -jnp.inf))
     weights, log_total = normalise(log_weights)
     weights, spread, noise = barrier(
         (weights, weights * shrinkage.spread, weights * shrinkage.noise)

@@ -24,6 +24,15 @@ def _bits(numbers: Int[Array, "..."], count: int) -> Bool[Array, "... count"]:
     return (numbers[..., None] >> places) & 1 == 1
 
 
+def _meets_needs(models: Int[Array, " models"], layout: Layout) -> Any:
+    """Whether each model, which has a bit for each group, has all that its groups need."""
+    allowed: Any = True
+    for group, needed in enumerate(layout.need_matrix):
+        if bits := sum(1 << int(other) for other in np.flatnonzero(needed)):
+            allowed &= (models & (1 << group) == 0) | (models & bits == bits)
+    return allowed
+
+
 def enumerate_models(
     data: Centred, scorer: Scorer, layout: Layout, num_best: int, num_kept: int
 ) -> Survey:
@@ -40,13 +49,22 @@ def enumerate_models(
     )
     looped = np.repeat(np.arange(outer), sizes[inner:])
 
-    def block(number: Array) -> tuple[Array, Array, Moments]:
-        chosen = _bits(number, outer)
+    def block(number: Array) -> tuple[Array, Array, Moments, Array]:
+        chosen, allowed, log_allowed = _bits(number, outer), True, jnp.zeros((), dtype)
         on = jnp.concatenate([jnp.ones(len(layout.always), bool), chosen[looped]])
-        return weigh_block(triangle, riders, on, chosen.sum(dtype=jnp.int32), sizes[:inner], scorer)
+        if layout.needs:
+            models = (number << inner) + jnp.arange(2**inner, dtype=jnp.int32)
+            allowed = _meets_needs(models, layout)
+            log_priors = scorer.log_prior[lax.population_count(models)]
+            log_allowed = normalise(jnp.where(allowed, log_priors, -jnp.inf))[1]
+        count = chosen.sum(dtype=jnp.int32)
+        return *weigh_block(
+            triangle, riders, on, count, sizes[:inner], scorer, allowed
+        ), log_allowed
 
     numbers = jnp.arange(2**outer, dtype=jnp.int32)
-    log_weights, log_totals, parts = lax.map(jax.checkpoint(block), numbers)
+    log_weights, log_totals, parts, log_allowed = lax.map(jax.checkpoint(block), numbers)
+    log_allowed = normalise(log_allowed)[1] if layout.needs else log_allowed[0]
     shares, log_total = normalise(log_totals)
 
     def average(values: Array) -> Array:
@@ -67,7 +85,9 @@ def enumerate_models(
         kept_weight = jnp.full(num_kept, 1 / num_kept, dtype)
     zeros = jnp.zeros(count, dtype)
     found = _bits(best, count), log_weights[best], _bits(kept, count), kept_weight
-    return Survey(moments, log_total, *found, zeros, zeros + 1, zeros + jnp.inf, jnp.int32(0))
+    return Survey(
+        moments, log_total, log_allowed, *found, zeros, zeros + 1, zeros + jnp.inf, jnp.int32(0)
+    )
 
 
 def _in_rows(values: Array, fill: float, length: int) -> Array:

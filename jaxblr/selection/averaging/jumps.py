@@ -109,9 +109,12 @@ def sample_models(
     first, second = jax.random.split(key)
     share = jnp.linspace(0, jnp.minimum(1, scorer.half_df / p), chains, dtype=dtype)
     models = jax.random.uniform(first, (chains, groups), dtype) < share[:, None]
+    models |= jax.vmap(layout.is_needed)(models)
     dropped = max(draws // 8, -(-(4 * groups + 128) // STEPS))
     record = run_chains(second, advance, models, Schedule(draws, dropped, _LAP))[1]
     found = _summarise(unpack(record.draws), num_best, num_kept)
+    if layout.needs:
+        found = found._replace(log_allowed=jnp.full_like(found.log_total, jnp.nan))
     deficient, borderline = walk.faults()
     failures = (borderline, Status.IMPRECISE), (deficient, Status.IMPROPER)
     return found._replace(status=first_failure(*failures, (found.status != 0, found.status)))
@@ -145,7 +148,7 @@ def _summarise(draws: _Draw, num_best: int, num_kept: int) -> Survey:
     log_total, best, best_log_weight = _rank(models, log_weights, shares, num_best)
     kept = models[systematic(jnp.log(shares), num_kept)]
     return Survey(
-        Moments(inclusion, mean, *rest), log_total, best, best_log_weight,
+        Moments(inclusion, mean, *rest), log_total, jnp.zeros_like(whole), best, best_log_weight,
         kept, jnp.full(num_kept, 1 / num_kept, whole.dtype), mcse, rhat, ess,
         first_failure((~converged.all(), Status.NOT_CONVERGED)),
     )  # fmt: skip

@@ -112,6 +112,7 @@ class Walk(NamedTuple):
             model = carry[0].model
             fit = self._grow(self.layout.per_column(model))[0]
             whole = jnp.ones(groups + 1, bool).at[owner].min(fit.model)[:-1]
+            whole &= ~self.layout.lacks_need(whole)
             return fit._replace(model=whole), (self.layout.per_column(whole) < fit.model).any()
 
         q, size = len(self.data.root), len(owner) + 2
@@ -153,7 +154,10 @@ class Walk(NamedTuple):
             fit.model.sum(dtype=jnp.int32) + change,
         )
         own = Shrinkage(*(part.ravel()[-1] for part in shrinkage))
-        return log_weights[-1], own, jnp.where(zero & ~fit.model, -jnp.inf, log_weights[:-1])
+        barred = jnp.where(
+            fit.model, layout.is_needed(fit.model), zero | layout.lacks_need(fit.model)
+        )
+        return log_weights[-1], own, jnp.where(barred, -jnp.inf, log_weights[:-1])
 
     def _flipped(
         self, vectors: Array, residual: Array, fitted: Array, members: np.ndarray

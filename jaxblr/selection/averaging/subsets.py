@@ -1,6 +1,7 @@
 """What every way of averaging over subsets of columns starts from, and what it finds."""
 
-from collections.abc import Hashable
+import graphlib
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,6 +20,22 @@ class Layout(NamedTuple):
 
     always: tuple[int, ...]
     groups: tuple[tuple[int, ...], ...]
+    needs: tuple[tuple[int, int], ...] = ()
+    """Pairs of free groups, of which the first may be in a model only if the second is."""
+
+    @property
+    def need_matrix(self) -> Bool[np.ndarray, "groups groups"]:
+        matrix = np.zeros((len(self.groups),) * 2, bool)
+        matrix[tuple(np.array(self.needs, int).reshape(-1, 2).T)] = True
+        return matrix
+
+    def lacks_need(self, model: Bool[Array, " groups"]) -> Bool[Array, " groups"]:
+        """The groups that need one which is out."""
+        return (self.need_matrix & ~model[None]).any(1) if self.needs else jnp.zeros_like(model)
+
+    def is_needed(self, model: Bool[Array, " groups"]) -> Bool[Array, " groups"]:
+        """The groups that are needed by one which is in."""
+        return (self.need_matrix & model[:, None]).any(0) if self.needs else jnp.zeros_like(model)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -37,7 +54,7 @@ class Layout(NamedTuple):
         return join(values, jnp.full(values.shape[:-1], always, values.dtype))[..., self.owner]
 
 
-def make_layout(p: int, always: Any, groups: Any) -> Layout:
+def make_layout(p: int, always: Any, groups: Any, requires: Any = None) -> Layout:
     """Check `always`, which is indices or a mask, and `groups`, which is a label a column."""
     chosen = np.atleast_1d(np.asarray(() if always is None else always))
     if chosen.dtype == bool and chosen.shape == (p,):
@@ -54,11 +71,36 @@ def make_layout(p: int, always: Any, groups: Any) -> Layout:
     members: dict[Hashable, list[int]] = {}
     for column, label in enumerate(labels):
         members.setdefault(label, []).append(column)
+    needs = _all_needs(requires or {}, members)
     fixed = {labels[column] for column in chosen}
+    fixed = fixed.union(*(needs[label] for label in fixed))
+    free = {label: k for k, label in enumerate(label for label in members if label not in fixed)}
     return Layout(
         tuple(column for column in range(p) if labels[column] in fixed),
-        tuple(tuple(group) for label, group in members.items() if label not in fixed),
+        tuple(tuple(members[label]) for label in free),
+        tuple(sorted((free[a], free[b]) for a in free for b in needs[a] if b in free)),
     )
+
+
+def _all_needs(requires: Any, labels: Mapping[Hashable, Any]) -> dict[Hashable, set]:
+    """For each label, all that it needs: directly, or through others."""
+    lists = isinstance(requires, Mapping) and all(
+        isinstance(own, list | tuple | set) and {label, *own} <= labels.keys()
+        for label, own in requires.items()
+    )
+    if not lists:
+        raise ValueError(
+            f"requires is {requires!r}, but must map columns to lists of columns, each given by "
+            "its number, or by its label if there are groups"
+        )
+    needs: dict[Hashable, set] = {label: set() for label in labels}
+    try:
+        for label in graphlib.TopologicalSorter(requires).static_order():
+            for other in requires.get(label, ()):
+                needs[label] |= {other, *needs[other]}
+    except graphlib.CycleError as error:
+        raise ValueError(f"{error.args[1]} require each other: make them one group") from None
+    return needs
 
 
 class Centred(NamedTuple):
@@ -143,6 +185,8 @@ class Survey(NamedTuple):
 
     moments: Moments
     log_total: Float[Array, ""]
+    log_allowed: Float[Array, ""]
+    """The log prior probability of the models that break no requirement."""
     best: Bool[Array, "best groups"]
     best_log_weight: Float[Array, " best"]
     kept: Bool[Array, "kept groups"]
