@@ -150,7 +150,7 @@ def log_likelihood(problem, betas, log_sigma):
 
 
 def true_cdfs(problem, cells=64):
-    """The edges and the CDF there, for each coefficient and for log σ. Each pass refines the grid."""
+    """Edges and the CDF there, for each coefficient and log σ. Each pass refines the grid."""
     p, heavy = problem.X.shape[1], np.isfinite(problem.df)
     cells *= 8 if p == 1 else 1
     levels = special.ndtr(np.linspace(-6, 6, cells // 3))

@@ -30,14 +30,13 @@ def constants(function: Callable[[Array], Any], like: Array, p: int) -> Float[Ar
     for value in (x for x in held if jnp.issubdtype(jnp.result_type(x), jnp.number)):
         if not isinstance(value, jax.Array) and np.ndim(value) == 0:
             numbers[abs(float(value))] = None
-        elif p in np.shape(value) and np.size(value) <= _MOST_CONSTANTS * p:
-            rows.append(
-                jnp.moveaxis(jnp.asarray(value, like.dtype), np.shape(value).index(p), -1).reshape(
-                    -1, p
-                )
-            )
-        elif np.size(value) <= _MOST_CONSTANTS:
+        elif np.size(value) <= _MOST_CONSTANTS // 2:
             rows.append(jnp.tile(jnp.asarray(value, like.dtype).reshape(-1, 1), p))
+        elif p in np.shape(value):
+            by_coefficient = jnp.moveaxis(
+                jnp.asarray(value, like.dtype), np.shape(value).index(p), -1
+            )
+            rows.append(by_coefficient.reshape(-1, p)[: _MOST_CONSTANTS // 2])
     plain = np.tile(np.array([x for x in numbers if x < 1e30], like.dtype)[:, None], p)
     found = jnp.concatenate([plain[:1], *rows, plain[1:]])[:_MOST_CONSTANTS]
     return jnp.concatenate([found, -found[1:]])

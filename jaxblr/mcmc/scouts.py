@@ -35,8 +35,8 @@ class Landmarks(NamedTuple):
 
     first: Frame
     """The frame of least squares."""
-    peaks: Components | None
-    """The components of each coefficient's prior. Their centres are positions."""
+    peaks: Float[Array, "k p"] | None
+    """The centres of the components of each coefficient's prior."""
     fits: Float[Array, "size m"] | None
     """Robust fits to subsets of the rows."""
 
@@ -54,9 +54,7 @@ def find_landmarks(target: LogDensity, first: Frame) -> Landmarks:
     peaks = prior_components(target, first)
     has_rows = target.robust is not None and len(target.robust.y) > 0
     fits = subset_fits(target, first, peaks) if has_rows else None
-    return Landmarks(
-        first, peaks._replace(centre=target.beta_walls.position_near(peaks.centre)), fits
-    )
+    return Landmarks(first, peaks.centre, fits)
 
 
 class Report(NamedTuple):
@@ -86,7 +84,7 @@ def scout(
     origin, scanned = frame.origin[:d, None], None
     leads = {"centre": origin + off_centre(target, frame)[:d, None]}
     if marks.peaks is not None:
-        peaks, values = marks.peaks.centre, marks.peaks.centre
+        peaks = values = target.beta_walls.position_near(marks.peaks)
         if not prior.is_log_concave:
             scanned, k = lines(peaks[0], frame, marks.first), 3 * min(32, 4 + 256 // p)
             grid = scanned.place(jnp.asarray((np.arange(k)[:, None] + 0.5) / k, target.dtype))
@@ -108,7 +106,13 @@ def scout(
     complete["modes"] = jax.vmap(lambda one: one.origin + off_centre(target, one))(modes.frame).T
     positions = jnp.concatenate([positions, *complete.values()], 1)
     kind = np.concatenate([[name] * x.shape[1] for name, x in (leads | complete).items()])
-    values = target.at(positions - frame.origin[:, None], positions)
+    point = target.point(positions)
+    if scanned is not None and marks.peaks is not None:
+        # Near a bound, the way from a peak to its position and back may round off a spike.
+        for position, value in zip(peaks, marks.peaks, strict=True):
+            beta = jnp.where(positions[:p] == position[:, None], value[:, None], point.beta)
+            point = point._replace(beta=beta)
+    values = target.at_point(positions - frame.origin[:, None], point)
     centres = -len(modes.log_mass)
 
     def seen_from(frame: Frame, centre: Array) -> tuple[Array, Array, Array]:
@@ -133,7 +137,7 @@ def scout(
     close = ((z - z[:, best, None]) ** 2).sum(0) <= 0.02 * (z[:, best] ** 2).sum()
 
     misses_tail = (missed & (height > _NOTICEABLE) & (kind == "fits")).any()
-    if scanned is not None:
+    if scanned is not None and marks.peaks is not None:
         spread = scanned.width[2:]
         along = jnp.where(missed, height, -jnp.inf)[1 : 1 + k * p].reshape(k, p)
         mass = jnp.exp(along - scanned.log_prob(grid)) / spread
@@ -141,7 +145,9 @@ def scout(
         near = height[kind == "one peak"][:-p].reshape(-1, p) > _NOTICEABLE
         at_peak = (missed & (height > _NOTICEABLE))[np.isin(kind, ["one peak", "all peaks"])].any()
         misses_tail |= (
-            (share.max() > _TOLERATED) | at_peak | (near & _are_sharp(target, frame, peaks)).any()
+            (share.max() > _TOLERATED)
+            | at_peak
+            | (near & _are_sharp(target, frame, marks.peaks)).any()
         )
     alone = kind == "fits"
     alone[alone] &= ignores_prior(p)[: alone.sum()]
@@ -155,12 +161,11 @@ def scout(
 def _are_sharp(target: LogDensity, frame: Frame, peaks: Float[Array, "k p"]) -> Bool[Array, "k p"]:
     """Whether each peak of the prior is too narrow for a local move to step onto."""
     p = peaks.shape[1]
-    values = jax.vmap(target.beta_walls.forward)(peaks)[0]
     steps = (
         np.array([0, -0.3, 0.3], peaks.dtype)[:, None, None]
         * jnp.linalg.norm(frame.basis[:p], axis=1)[None, None]
     )
-    heights = target.prior.beta.profile(target.anchor.beta, (values[None] + steps).reshape(-1, p))
+    heights = target.prior.beta.profile(target.anchor.beta, (peaks[None] + steps).reshape(-1, p))
     top, *sides = heights.reshape(3, -1, p)
     return top - jnp.fmax(*sides) > 0.7
 

@@ -182,10 +182,11 @@ class LogDensity:
 
     def at(self, offsets: Float[Array, "size m"], positions: Array | None = None) -> Array:
         """The density at offsets from `initial_position`, less the anchor's `level`."""
+        positions = self.initial_position[:, None] + offsets if positions is None else positions
+        return self.at_point(offsets, self.point(positions))
+
+    def at_point(self, offsets: Float[Array, "size m"], point: Point) -> Float[Array, " m"]:
         anchor, prior = self.anchor, self.prior
-        point = self.point(
-            self.initial_position[:, None] + offsets if positions is None else positions
-        )
         to_beta, to_log_sigma = point.beta - anchor.beta[:, None], jnp.zeros_like(point.log_sigma)
         if prior.beta.transform is None:
             to_beta = _by_column(self.beta_walls).change(offsets[: self.beta_size], to_beta)

@@ -146,12 +146,11 @@ def kind_of(column: pd.Series, style: Style, may_be_factor: bool) -> Kind | None
 
 def numbers(column: pd.Series, kind: Kind, style: Style) -> np.ndarray:
     """Float64 values, NaN where missing. Dates count days from 1970, and durations are in days."""
-    if kind in ("number", "duration") and (column.dtype.kind == "m") != (kind == "duration"):
-        if (filled := ~missing(column)).any():
-            what = "durations, with their unit" if kind == "duration" else "plain numbers"
-            raise InputError(
-                f"{cell(column, int(filled.argmax()))} is unlike the fitted column. Give {what}."
-            )
+    is_unlike = kind == ("number" if column.dtype.kind == "m" else "duration")
+    if is_unlike and (filled := ~missing(column)).any():
+        what = "durations, with their unit" if kind == "duration" else "plain numbers"
+        where = cell(column, int(filled.argmax()))
+        raise InputError(f"{where} is unlike the column that was fitted. Give {what}.")
     if kind != "date" and column.dtype == np.float64:
         return column.to_numpy()
     if kind == "date":

@@ -90,7 +90,8 @@ def find_header(path: Path, encoding: str, sep: str | None, expected: Collection
         name = next(iter(expected))
         raise InputError(
             f"None of the first {_HEADER_LINES} lines of {quoted(path)} names the column "
-            f"{quoted(name)}. {column_advice(name, best.names)} If the names run together, give --sep."
+            f"{quoted(name)}. {column_advice(name, best.names)} If the names run together, "
+            "give --sep."
         )
     if len(best.names) > 1 and len(wanted) == 1:
         # With one name to go by, a table of that one column is not outdone by a later line.
@@ -227,7 +228,7 @@ def _aligned(stream: Any, encoding: str, header: Header) -> Records:
 
 
 def _check_quotes(table: pa.Table, rows: np.ndarray, sep: str) -> None:
-    """A stray quote can swallow the rows up to the next one, and leave the count of fields right."""
+    """A stray quote can swallow the rows up to the next, and leave the field count right."""
     width = table.num_columns
     for place, text in enumerate(table.columns):
         contents = (np.frombuffer(chunk.buffers()[2] or b"", np.uint8) for chunk in text.chunks)

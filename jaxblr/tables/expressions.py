@@ -229,7 +229,8 @@ def _evaluate(node: ast.expr, numbers: Mapping[str, np.ndarray], state: dict[str
         low, high = state[key]["range"]
         if (finite & ((x < low) | (x > high))).any():
             raise ValueError(
-                f"a value is outside its table's range, {low:g} to {high:g}. Add extrapolation='extend'."
+                f"a value is outside the fitted table's range, {low:g} to {high:g}. Add "
+                "extrapolation='extend'."
             )
         named["extrapolation"] = "extend"
     values = _LEARNED[name](np.where(finite, x, np.nan), *args, **named, _state=state[key])

@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import lzma
 import os
+import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -28,12 +29,12 @@ _OPTIONS = "sep", "decimal", "thousands", "date_format", "encoding", "missing"
 class File:
     """A table on disk, and how its text is spelled. The command has a flag for each field.
 
-    A fit remembers the fields that were given, and reads later files with those that they leave out.
+    A fit remembers the fields that were given, and uses them for files that leave them out.
     """
 
     path: str | os.PathLike[str]
     sep: str | None = None
-    """By default, whichever of comma, semicolon, tab, bar and spaces sets the column names apart."""
+    """By default, whichever of comma, semicolon, tab, bar and spaces sets the names apart."""
     decimal: str | None = None
     thousands: str | None = None
     date_format: str | None = None
@@ -112,7 +113,14 @@ def open_table(data: Any, expected: Collection[str], earlier: Mapping[str, Any] 
 @contextmanager
 def _reading(file: File) -> Iterator[None]:
     """Turn what the libraries raise into a message."""
-    damaged = csv.Error, lzma.LZMAError, zipfile.BadZipFile, zlib.error, pa.ArrowException
+    damaged = (
+        csv.Error,
+        struct.error,
+        lzma.LZMAError,
+        zipfile.BadZipFile,
+        zlib.error,
+        pa.ArrowException,
+    )
     try:
         yield
     except InputError:

@@ -104,7 +104,9 @@ def _parse(text: str, others: tuple[str, ...]) -> Formula:
     except InputError:
         raise
     except (FormulaicError, RecursionError, ValueError, TypeError, AttributeError) as error:
-        raise InputError(f"Cannot read the formula {quoted(text)}. {_SHAPE}") from error
+        raise InputError(
+            f"Cannot read the formula {quoted(text)}. {_SHAPE} Arithmetic goes inside I()."
+        ) from error
 
     if any(name not in (*parts, "1", "rest") for side in sides for term in side for name in term):
         raise InputError("A number in a formula belongs inside I(), as in I(2 * x).")

@@ -54,7 +54,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     # One letter makes another word of a short name, and one digit another number.
     digits, cutoff = re.findall(r"\d+", name), 0.75 if len(name) > 3 else 1
     near = difflib.get_close_matches(name, folded, cutoff=cutoff)
-    for option in near:
+    for option in near or [x for x in folded if len(x) == 3 and sorted(x) == sorted(name)]:
         if re.findall(r"\d+", option) == digits:
             return f"Did you mean {quoted(folded[option])}?"
     return f"The choices are {listed(folded.values(), 30)}."

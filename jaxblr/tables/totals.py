@@ -90,13 +90,19 @@ def _check(suspects: _Suspects, sample: np.ndarray, what: str, closes: bool) -> 
         matched = near[k] & (gaps[k] <= step * (0.5 + np.sqrt(count) * (what == "totals")))
         terms = np.count_nonzero(others, 0)
         matched &= (terms >= 2) & (np.ptp(others, axis=0) > 0)
+        # In a series that doubles, each value is about the sum of those before it.
+        matched &= (np.abs(2 * others.max(0) - value) > 0.02 * np.abs(value)) | (count < 5)
         if 2 * matched.sum() < len(value):
             continue
         reach = np.abs(value) if what == "totals" else others.std(0)
         chance = np.minimum((2 * gaps[k] + step)[matched] / reach[matched], 1).prod()
         dwarfs = closes and (np.abs(value) > 1.5 * np.abs(others).max(0))[matched].any()
         is_plain = dwarfs and (chance < _UNLIKELY or terms[matched].sum() >= 8)
-        if is_plain or chance < _VERY_UNLIKELY / (1 if closes else count):
+        # One regular column, such as 1, 2, 3, makes sums by itself.
+        is_exact = 2 * matched.sum() > len(value) and chance < _VERY_UNLIKELY / (
+            1 if closes else count
+        )
+        if is_plain or is_exact:
             raise InputError(
                 f"Row {suspects.label[k]} holds the {what} of other rows, and is not data. Remove "
                 "it; or, if that is chance, move it to the middle of the table."

@@ -65,6 +65,12 @@ def assert_moments(values, mean, std):
     np.testing.assert_allclose(values.std(-2) / std, 1, atol=0.1)
 
 
+def cdf_distance(values, midpoints, masses):
+    """The largest gap between the CDF of some draws and that of masses on a grid."""
+    found = np.searchsorted(np.sort(values), (midpoints[1:] + midpoints[:-1]) / 2) / len(values)
+    return np.abs(found - np.cumsum(masses)[:-1] / masses.sum()).max()
+
+
 def least_p_value(draws, truth):
     """Of tests that each true quantity has a uniform rank among its 19 draws, on the last axis."""
     ranks = np.sum(draws < truth, -1)

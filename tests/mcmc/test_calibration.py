@@ -33,7 +33,7 @@ def calibration(method, thin, num_warmup, shape=3.0):
 
 
 @pytest.mark.parametrize(
-    ("method", "thin"), [("independence", 10), ("hmc", 3), ("random_walk", 25)]
+    ("method", "thin"), [("independence", 10), ("hmc", 3), ("jumps", 2), ("random_walk", 25)]
 )
 @pytest.mark.thorough
 def test_ranks_are_uniform(method, thin):

@@ -8,13 +8,14 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from jax.tree_util import Partial
-from scipy import stats
+from scipy import special, stats
 
 import jaxblr as blr
 from jaxblr import Status
 from tests.mcmc.oracles import (
     KEY,
     assert_moments,
+    cdf_distance,
     columns,
     compilations,
     grid_moments,
@@ -136,24 +137,23 @@ def test_a_positive_prior_given_as_a_function_truncates_the_posterior(rng):
 
 
 @pytest.mark.thorough
-def test_a_heavy_tailed_prior_in_conflict_is_right_or_flagged(rng, as_on_a_gpu):
-    # An accelerator makes the local moves of many data sets at once, and drops those not needed.
+def test_a_heavy_tailed_prior_in_conflict(rng, as_on_a_gpu):
+    # An accelerator makes the jumps of many data sets at once, and drops those not needed.
     X, y = np.ones((N, 1), np.float32), rng.normal(size=N).astype(np.float32)
     locs, scales = (x.reshape(-1, 1) for x in np.meshgrid(np.linspace(0, 1.6, 9), [0.003, 0.05]))
     df = np.where(np.arange(18) < 5, 1.0, 3.0)[:, None]
     draws = blr.run_mcmc(KEY, blr.independent(dist.StudentT(df, locs, scales)), X, y)
-    assert np.isin(draws.status, [0, Status.NOT_CONVERGED]).all()
-    assert np.sum(draws.status == 0) >= 12
+    assert not draws.status.any()
     assert draws.state.misses_tail.any() and draws.state.has_rival.any()
-    assert 1 < draws.state.uses_local_moves.sum() < 18
-    for k in np.flatnonzero(draws.status == 0):
-
-        def posterior(beta, sigma, k=k):
-            prior = stats.t.logpdf(beta, df[k], locs[k], scales[k]) - np.log(sigma)
-            return normal_likelihood(X, y, (beta,), sigma) + prior
-
-        mean, std = grid_moments(posterior, (-1, 2, 6000), (0.4, 3.5, 150))
-        np.testing.assert_allclose((columns(pick(draws, k)).mean(0) - mean) / std, 0, atol=0.15)
+    assert 1 < draws.state.uses_jumps.sum() < 18
+    beta, sigma = np.linspace(-1, 2, 6000), np.linspace(0.4, 3.5, 300)
+    likelihood = normal_likelihood(X, y, (beta[:, None],), sigma) - np.log(sigma)
+    for k, values in enumerate(columns(draws)):
+        weights = special.softmax(
+            likelihood + stats.t.logpdf(beta[:, None], df[k], locs[k], scales[k])
+        )
+        assert cdf_distance(values[:, 0], beta, weights.sum(1)) < 0.06
+        assert cdf_distance(values[:, 1], sigma, weights.sum(0)) < 0.06
 
 
 def test_more_columns_than_rows_under_a_laplace_prior(rng):

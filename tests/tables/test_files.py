@@ -1,13 +1,12 @@
-import gzip
-
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxblr as blr
-from jaxblr.tables import DataWarning, File, InputError, columns, files
+from jaxblr.tables import DataWarning, File, InputError, columns, delimited
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxblr.tables.DataWarning")
 FORMULA = "y ~ x + kind"
@@ -29,6 +28,18 @@ SAVED = {
     "names": lambda text: header(text, lambda line: line.upper().replace(",", " , ")),
     "spaces": lambda text: text.replace(",", ", "),
     "trailing column": lambda text: text.replace("\n", ",\n"),
+    "rows end in a separator": lambda text: header(text.replace("\n", ",\n"), lambda x: x[:-1]),
+    "the header ends in one": lambda text: header(text, lambda line: line + ","),
+    "single spaces": lambda text: text.replace(",", " "),
+    "aligned": lambda text: "\n".join(
+        "".join(f"{x:>9}" for x in row.split(",")) for row in text.split("\n")
+    ),
+    "R's write.table": lambda text: "".join(
+        f'"{k}" ' * bool(k) + row.replace(",", " ") for k, row in enumerate(text.splitlines(True))
+    ),
+    "a note of two lines": lambda text: header(
+        text.replace("\n", ',"1, 2,\nor 3"\n'), lambda x: x.replace('"1, 2,', "note")
+    ).replace('\nor 3"', "", 1),
 }
 
 
@@ -39,12 +50,30 @@ def test_files_as_people_save_them(frame, same, tmp_path, name):
     same(blr.fit(FORMULA, path, by="site").summary(), blr.fit(FORMULA, frame, by="site").summary())
 
 
-def test_other_formats(frame, same, tmp_path):
-    expected = blr.fit(FORMULA, frame, by="site").summary()
-    frame.to_parquet(tmp_path / "t.parquet")
-    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(frame.to_csv().encode()))
-    for name in ("t.parquet", "t.csv.gz"):
-        same(blr.fit(FORMULA, tmp_path / name, by="site").summary(), expected)
+@pytest.mark.parametrize(
+    "ending", ["parquet", "dta", "csv.gz", "csv.xz", "csv.bz2", "zip", "csv.lz4"]
+)
+def test_other_formats(frame, same, tmp_path, ending):
+    path = tmp_path / f"t.{ending}"
+    if ending == "csv.lz4":
+        with pa.output_stream(path) as stream:
+            stream.write(frame.to_csv().encode())
+    else:
+        {"parquet": frame.to_parquet, "dta": frame.to_stata}.get(ending, frame.to_csv)(path)
+    same(blr.fit(FORMULA, path, by="site").summary(), blr.fit(FORMULA, frame, by="site").summary())
+    path.write_bytes(path.read_bytes()[:300])
+    with pytest.raises(InputError, match="Cannot read") as error:
+        blr.fit(FORMULA, path, by="site")
+    assert "encoding" not in str(error.value)
+
+
+def test_bytes_in_parquet_are_text_or_are_named(frame, same, tmp_path):
+    frame.assign(kind=frame.kind.str.encode("utf-8"), blob=b"\xff").to_parquet(
+        path := tmp_path / "t.pq"
+    )
+    same(blr.fit(FORMULA, path, by="site").summary(), blr.fit(FORMULA, frame, by="site").summary())
+    with pytest.raises(InputError, match="'blob' holds bytes"):
+        blr.fit("y ~ blob", path)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +111,12 @@ def test_a_message_names_the_flag_that_mends_it(frame, same, tmp_path, saved, me
         ("y,x\n1,007\n2,010\n", r"C\(x\)"),
         ("y,x\n1,2\n3,4,5\n", "Row 3 has 3 fields"),
         ('y,x,note\n1,2,"open\n3,4,a\n5,6,b\n', "Row 2 opens a quote"),
-        ("name,y,x\na,1,2\nb,3,4\nTotal,4,6\n", "Row 4, 'Total', holds totals"),
+        ('note,y,x\n",1,2\n",3,4\na,5,7\n', "Row 2 opens a quote"),
+        ('note,y,x\n"6 pipe,1,2\nb,2,5\n12" pipe,3,4\na,5,7\n', "Row 2 opens a quote"),
+        ('y,note,x\n1,",2\n3,",4\n5,a,7\n', "Row 2 opens a quote"),
+        ('note y x\n"6 1 2\n12"  3 4\na   5 7\n', "opens a quote"),
+        ("y,x\n4,2,5\n7,3,1\n9,6,5\n", "Row 2 has 3 fields"),
+        ("y    x\n1    2\n3\n", "Row 3 has 1 field"),
         ("y,x,x\n1,2,3\n", "Several columns"),
     ],
 )
@@ -122,8 +156,8 @@ def test_streaming_equals_reading_at_once(frame, same, tmp_path, monkeypatch, en
     frame = frame.sort_values(["kind", "site"], ascending=False, ignore_index=True)
     frame.loc[:20, "x"] = np.nan
     getattr(frame, f"to_{ending}")(path := tmp_path / f"t.{ending}")
-    monkeypatch.setattr(files, "_BLOCK_BYTES", 256)
-    monkeypatch.setattr(files, "_CHUNK_BYTES", 512)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 256)
+    monkeypatch.setattr(delimited, "CHUNK_BYTES", 512)
     shares = []
     found = blr.fit(formula, File(path, progress=shares.append), by="site")
     expected = blr.fit(formula, frame, by="site")

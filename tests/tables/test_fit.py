@@ -210,7 +210,7 @@ def test_labels_stay_text_when_shown(frame):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"by": "sight"}, "Did you mean 'site'"),
+        ({"by": "sites"}, "Did you mean 'site'"),
         ({"by": "x"}, "constant in each group"),
         ({"by": ["site", "site"]}, "each column once"),
         ({"precision": "kind"}, "'kind', row 0"),

@@ -48,7 +48,7 @@ def test_a_version_1_file_loads(smf):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade jaxblr"),
+        ({"version": 3}, "Upgrade jaxblr"),
         ({"formula": "invest ~ open('made', 'w')"}, "not allowed"),
         ({"formula": "invest ~ half"}, "does not give its terms"),
         ({"groups": [["IBM"]]}, "has shape"),
