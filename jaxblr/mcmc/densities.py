@@ -87,6 +87,13 @@ class Density:
         return distributions.is_mixture(self.source)
 
     @property
+    def may_have_gaps(self) -> bool:
+        """Whether this is a mixture whose components have bounds of their own."""
+        return self.is_mixture and any(
+            map(distributions.is_bounded, distributions.layers(self.source))
+        )
+
+    @property
     def is_made_of_normals(self) -> bool:
         """Whether this is flat, normal or a mixture of normals."""
         if not is_distribution(self.source):

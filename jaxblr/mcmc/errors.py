@@ -150,10 +150,21 @@ def _tabulate(prior: Density, dtype: Any) -> TabulatedMixture:
     share = jax.lax.stop_gradient(jax.nn.softmax(weigh(survey)[1]))
     centre = jnp.sum(share * survey)
     width = jnp.sqrt(jnp.sum(share * (survey - centre) ** 2) + (15 / _NODES) ** 2 / 4)
-    step = 2 * jnp.arcsinh(40 / width) / _NODES
-    x = step * (jnp.arange(_NODES, dtype=dtype) - (_NODES - 1) / 2)
-    log_tau, log_weight = weigh(centre + width * jnp.sinh(x))
-    log_weight += jnp.log(width * step * jnp.cosh(x))
+    centres, widths = centre[None], width[None]
+    if prior.is_mixture:
+        # A narrow component gets nodes of its own.
+        at, spread = jax.lax.stop_gradient(prior.components(*[jnp.ones(1, dtype)] * 3))
+        at = jnp.maximum(at, spread / 2)[:, 0]
+        centres = jnp.append(centres, inside.position_near(jnp.log(at)))
+        widths = jnp.append(widths, jnp.clip(spread[:, 0] / at, 1e-5, 1))
+    steps = 2 * jnp.arcsinh(40 / widths) / _NODES
+    x = steps[:, None] * (jnp.arange(_NODES, dtype=dtype) - (_NODES - 1) / 2)[None]
+    nodes = (centres[:, None] + widths[:, None] * jnp.sinh(x)).ravel()
+    nodes = jnp.sort(nodes) if prior.is_mixture else nodes
+    log_tau, log_weight = weigh(nodes)
+    # Each node stands for as much of the line as all the nodes together leave to it.
+    spacing = steps[:, None] * jnp.hypot(widths[:, None], nodes[None] - centres[:, None])
+    log_weight -= jnp.log((1 / spacing).sum(0))
     share = jax.nn.softmax(log_weight)
     log_weight += (log_tau - LOG_2PI) / 2
 

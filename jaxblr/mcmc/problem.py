@@ -116,6 +116,15 @@ def guess(squares: Gaussian) -> Guess:
     return Guess(beta, jnp.log(nonzero(variance)) / 2, basis, inverse, deficient)
 
 
+def _out_of_gaps(density: Density | Separate, value: Float[Array, " p"]) -> Array:
+    """A value, or the centre of the nearest component if a mixture rules the value out."""
+    centres = lax.stop_gradient(density.components(value, value, value).centre)
+    nearest = jnp.argmin(jnp.abs(centres - value[None]), 0)
+    return jnp.where(
+        density.allows(value), value, jnp.take_along_axis(centres, nearest[None], 0)[0]
+    )
+
+
 def _place(
     density: Density | Separate, allows: Allows, bounds: Any, near: Array, scale: Array
 ) -> tuple[Array, Walls]:
@@ -130,6 +139,8 @@ def _place(
 def _place_log(density: Density, power: int, near: Array, scale: Array) -> tuple[Array, Walls]:
     """The same for log x, where the density is of x^`power`."""
     bounds = log_bounds(density.bounds(), power)
+    if density.may_have_gaps:
+        near = jnp.log(_out_of_gaps(density, jnp.exp(power * near)[None])[0]) / power
 
     def allows(u: Array) -> Array:
         # Where the exponential would overflow, there is no bound that matters.
@@ -154,9 +165,8 @@ def _start(
     if prior.df is not None:
         log_df, df_walls = _place_log(prior.df, 1, log_df, one)
     spread = jnp.exp(log_sigma) * jnp.linalg.norm(rough.basis, axis=1)
-    beta, beta_walls = _place(
-        prior.beta, prior.beta.allows, prior.beta.bounds(), rough.beta, spread
-    )
+    beta = _out_of_gaps(prior.beta, rough.beta) if prior.beta.may_have_gaps else rough.beta
+    beta, beta_walls = _place(prior.beta, prior.beta.allows, prior.beta.bounds(), beta, spread)
     if prior.beta.transform is not None:
         beta = jnp.zeros(prior.beta.transform.inverse_shape(beta.shape), beta.dtype)
 

@@ -133,8 +133,9 @@ def _begin(target: LogDensity, settings: Settings) -> ChainState:
     frame, kernel = fitted.frame, Kernel(target.at, method != "random_walk")
     gaps = fitted.modes.starts(settings.num_chains) - frame.origin[:, None]
     in_rival = fitted.has_rival & (gaps != 0).any(0)
-    # The frame has one bump for σ and one for ν, and does not look for their prior's components.
-    misses_tail = fitted.misses_tail | any(part.is_mixture for part, _ in target.prior.scalars)
+    # The scouts look neither for the components of a prior on σ or ν, nor for the edges of a gap.
+    unscouted = any(part.is_mixture for part, _ in target.prior.scalars)
+    misses_tail = fitted.misses_tail | unscouted | target.prior.beta.may_have_gaps
     jumps = (fitted.has_rival | misses_tail) & (method in ("auto", "hmc")) | (method == "jumps")
     return ChainState(
         frame,
@@ -175,6 +176,9 @@ def _sample_independently(
         local |= least_ess(draws) < 0.15 * kept
         local |= (draws.status != 0) & settings.could_converge
         local &= state.status == 0
+        if target.prior.beta.is_mixture and _can_jump(target.prior):
+            # Local moves seldom step from one component to another, and would not show it.
+            state = state._replace(uses_jumps=local)
     normals = jnp.where(local, state.normals, normals)
     return draws._replace(state=state._replace(normals=normals, uses_local_moves=local))
 

@@ -52,6 +52,10 @@ class Separate:
         return any(group.is_mixture for group in self.groups)
 
     @property
+    def may_have_gaps(self) -> bool:
+        return any(group.may_have_gaps for group in self.groups)
+
+    @property
     def is_made_of_normals(self) -> bool:
         return all(group.is_made_of_normals for group in self.groups)
 

@@ -10,7 +10,7 @@ from jaxblr.tables.problems import InputError
 
 # A total stands first, among the last few rows, or under the first block of rows.
 _HEAD, _TAIL = 1000, 3
-# How unlikely a match must be by chance: for a closing row that dwarfs the others, and for any.
+# How unlikely a match must be by chance: for a row that dwarfs the others, and for any.
 _UNLIKELY, _VERY_UNLIKELY = 5e-3, 1e-6
 
 
@@ -96,8 +96,9 @@ def _check(suspects: _Suspects, sample: np.ndarray, what: str, closes: bool) -> 
             continue
         reach = np.abs(value) if what == "totals" else others.std(0)
         chance = np.minimum((2 * gaps[k] + step)[matched] / reach[matched], 1).prod()
-        dwarfs = closes and (np.abs(value) > 1.5 * np.abs(others).max(0))[matched].any()
-        is_plain = dwarfs and (chance < _UNLIKELY or terms[matched].sum() >= 8)
+        dwarfs = (np.abs(value) > 1.5 * np.abs(others).max(0))[matched].any()
+        signs = chance < _UNLIKELY, terms[matched].sum() >= 8
+        is_plain = dwarfs and (any(signs) if closes else all(signs) and matched.sum() > 1)
         # One regular column, such as 1, 2, 3, makes sums by itself.
         is_exact = 2 * matched.sum() > len(value) and chance < _VERY_UNLIKELY / (
             1 if closes else count

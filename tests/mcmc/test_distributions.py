@@ -135,7 +135,12 @@ REFUSED = {
     "Wishart": (4.0, EYE),
     "WishartCholesky": (4.0, EYE),
 }
-DISCRETE = "Bernoulli Binomial Categorical DiscreteUniform Geometric Multinomial OrderedLogistic Poisson ZeroInflated"
+DISCRETE = (
+    "Bernoulli Binomial Categorical DiscreteUniform Geometric Multinomial OrderedLogistic Poisson "
+    "ZeroInflated"
+)
+# NumPyro draws from these only with other packages, or not at all. They state their supports.
+BY_GRID = "ImproperUniform", "MaskedDistribution", "TruncatedGamma", "GaussianCopulaBeta"
 QUICK = "TransformedDistribution", "Mixture"
 
 
@@ -178,15 +183,11 @@ def check(prior, p, name):
     y = X @ np.full(p, 0.5) + rng.normal(size=8)
     draws = blr.run_mcmc(KEY, blr.independent(prior, sigma=1.0), X, y)
     assert draws.status == 0
-    if (
-        name in ("ImproperUniform", "MaskedDistribution")
-        or "Gamma" in name
-        or ("Dist" in name[9:] and "Trunc" in name)
-        or name == "TruncatedCauchy"
-    ):
-        points = np.linspace(-4, 5, 20_001)[:, None]
-        points = points[np.asarray(prior.support(points[:, 0]))]
-        log_prior = np.asarray(prior.log_prob(points[:, 0]))
+    if name.endswith(BY_GRID):
+        axis = np.linspace(-4, 5, 20_001) if p == 1 else np.linspace(0.001, 0.999, 500)
+        points = np.stack(np.meshgrid(*[axis] * p), -1).reshape(-1, *prior.event_shape)
+        points = points[np.asarray(prior.support(points))]
+        points, log_prior = points.reshape(-1, p), np.asarray(prior.log_prob(points))
     else:
         # Draws owe nothing to `log_prob` or to `support`, which are what can mislead.
         points, log_prior = np.asarray(prior.sample(KEY, (200_000,))).reshape(-1, p), 0
@@ -196,7 +197,7 @@ def check(prior, p, name):
         assert cdf_distance(values, own[order], weights[order]) < 0.06
         # Every draw is beside a point of the support, and so in no gap of it.
         nearest = own[order][
-            np.clip(np.searchsorted(own[order], values) + [[-1], [0]], 0, len(own) - 1)
+            np.clip(np.searchsorted(own[order], values) - np.array([[1], [0]]), 0, len(own) - 1)
         ]
         assert np.quantile(np.abs(nearest - values).min(0), 0.999) < 0.01
 
