@@ -70,6 +70,8 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
     [9.0]
     """
 
+    _has_intercept: bool
+
     def __init__(self, alpha: float | None = None, *, fit_intercept: bool = True) -> None:
         self.alpha = alpha
         self.fit_intercept = fit_intercept
@@ -98,7 +100,7 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
             raise ValueError("sample_weight must hold at least one weight that is not zero")
         if data is not None and self._has_intercept != bool(self.fit_intercept):
             raise ValueError("fit_intercept cannot change between calls of partial_fit")
-        if (earlier := vars(self).pop("_only_row", None)) is not None:
+        if (earlier := self.__dict__.pop("_only_row", None)) is not None:
             # The statistics of one row are that row. Starting again leaves no trace of it.
             X, y, weight = map(np.concatenate, zip(earlier, (X, y, weight), strict=True))
             data = None
@@ -107,7 +109,7 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
             self._width = max(self._span()[1], _LEAST_WIDTH if len(X) <= _SMALL else 2)
             self._origin = _centre(X[np.flatnonzero(weight)[:256]]) * self._has_intercept
         self._rows, self._weight = (
-            self._rows + np.count_nonzero(weight),
+            self._rows + int(np.count_nonzero(weight)),
             self._weight + weight.sum(),
         )
         if self._rows == 1:

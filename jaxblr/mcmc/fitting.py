@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxblr.core.floats import einsum, matvec, nonzero
 from jaxblr.core.status import Status, first_failure
@@ -91,7 +91,7 @@ def off_centre(target: LogDensity, frame: Frame) -> Float[Array, " size"]:
     """Where to take the height of a frame. Its very centre may sit on a spike of the prior."""
     if target.prior.beta.is_log_concave:
         return jnp.zeros_like(frame.origin)
-    along = 0.05 * _probes(len(frame.share))[:, :1].astype(target.dtype)
+    along = jnp.asarray(0.05 * _probes(len(frame.share))[:, :1], target.dtype)
     return frame.assemble(along, jnp.zeros_like(frame.origin[:1]))[:, 0]
 
 

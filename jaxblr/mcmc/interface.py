@@ -32,6 +32,11 @@ class Settings(NamedTuple):
         return self.num_chains * self.num_draws >= 4 * MIN_ESS
 
     @property
+    def num_kept(self) -> int:
+        """How many draws of each chain are held at once."""
+        return self.num_draws if self.keep_draws else min(self.num_draws, 1000)
+
+    @property
     def retries(self) -> bool:
         """Whether a data set that does not converge is run again."""
         return self.method == "auto" and self.could_converge and not self.resumed

@@ -68,11 +68,14 @@ class Robust(NamedTuple):
     count: Float[Array, ""]  # type: ignore[assignment]
     errors: Mixture
 
-    def _errors(self, df: Array | None) -> Mixture:
+    def errors_at(self, df: Array | None) -> Mixture:
         return self.errors if df is None else self.errors._replace(df=df)  # type: ignore[call-arg]
 
     def anchor(self, beta: Array, log_sigma: Array, df: Array | None) -> Anchor:
-        errors, residuals = self._errors(df), (self.y - matvec(self.X, beta)) * jnp.exp(-log_sigma)
+        errors, residuals = (
+            self.errors_at(df),
+            (self.y - matvec(self.X, beta)) * jnp.exp(-log_sigma),
+        )
         level = errors.log_shape(residuals**2).sum() + self.count * (errors.log_peak() - log_sigma)
         return Anchor(beta, log_sigma, df, residuals, level)
 
@@ -82,7 +85,7 @@ class Robust(NamedTuple):
 
     def change(self, at: Anchor, to_beta: Array, to_log_sigma: Array, df: Array | None) -> Array:
         def of_columns(to_beta: Array, to_log_sigma: Array, df: Array | None) -> Array:
-            old, new = self._errors(at.df), self._errors(df)
+            old, new = self.errors_at(at.df), self.errors_at(df)
             shapes = new.log_shape(self._squares(at, to_beta, to_log_sigma))
             rows = jnp.sum(shapes - old.log_shape(at.residuals**2)[:, None], 0)
             return rows + self.count * (new.log_peak() - old.log_peak() - to_log_sigma)
@@ -102,4 +105,4 @@ class Robust(NamedTuple):
     def precisions(self, at: Anchor, beta: Array, log_sigma: Array, df: Array | None) -> Array:
         """E[τᵢ] for each row, given each of m values of the parameters."""
         squares = self._squares(at, beta - at.beta[:, None], log_sigma - at.log_sigma)
-        return expected_precision(self._errors(df), squares)
+        return expected_precision(self.errors_at(df), squares)

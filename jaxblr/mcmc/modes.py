@@ -28,7 +28,7 @@ class Mode(NamedTuple):
     log_volume: Float[Array, "*modes"]
     log_mass: Float[Array, "*modes"]
 
-    def at(self, number: Array) -> "Mode":
+    def at(self, number: Array | int) -> "Mode":
         return jax.tree.map(lambda x: x[number], self)
 
     def mended(self) -> "Mode":

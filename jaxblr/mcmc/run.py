@@ -183,9 +183,9 @@ def _first_pass(
 ) -> tuple[list[Sampler], Draws, Int[Array, "samplers total"]]:
     """Begin every data set. Gives its extra thinning under each sampler: 0 if it needs none."""
     rows = check_rows(X, y, precision, mask)
-    chains, draws, quantities = settings.num_chains, settings.num_draws, rows.X.shape[-1] + 2
-    limits.check_kept(chains, draws if settings.keep_draws else min(draws, 1000), quantities)
-    limits.check_steps(chains, settings.thinning(quantities), quantities)
+    quantities = rows.X.shape[-1] + 2
+    limits.check_kept(settings.num_chains, settings.num_kept, quantities)
+    limits.check_steps(settings.num_chains, settings.thinning(quantities), quantities)
     if isinstance(prior, HierarchicalPrior):
         sampler = prior.sampler(rows, settings.method)
     else:
@@ -220,8 +220,9 @@ def _group(sampler: Sampler, draws: Draws, settings: Settings) -> int:
     """How many data sets a later pass runs at once. Each waits for the slowest of its group."""
     if not _in_unison(sampler):
         return 1
-    kept = settings.num_draws if settings.keep_draws else min(settings.num_draws, 1000)
-    numbers = settings.num_chains * (16 * sampler.cost + kept * draws.mean.shape[-1] // 2)
+    numbers = settings.num_chains * (
+        16 * sampler.cost + settings.num_kept * draws.mean.shape[-1] // 2
+    )
     return even_size(draws.status.size, min(1024, chunk_elements() // numbers))
 
 
@@ -280,7 +281,8 @@ def _remaining_passes(
     """All later passes as loops, for a caller who cannot look at which are needed."""
 
     def again(sampler: Sampler, carry: tuple) -> tuple:
-        return _next_pass(key, sampler, *carry, settings, False, *rows)
+        draws, extras, attempt = carry
+        return _next_pass(key, sampler, draws, extras, attempt, settings, False, *rows)
 
     def remaining() -> Draws:
         found, later = draws, extras

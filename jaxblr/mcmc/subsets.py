@@ -38,9 +38,7 @@ def subset_fits(target: LogDensity, first: Frame, peaks: Components) -> Float[Ar
     """Positions at which different sets of rows are fitted. `first` is the least-squares frame."""
     robust, anchor, p = target.robust, target.anchor, target.beta_size
     assert robust is not None
-    errors = (
-        robust.errors if anchor.df is None else robust.errors._replace(df=_LOW_DF + 0 * anchor.df)
-    )  # type: ignore[call-arg]
+    errors = robust.errors_at(None if anchor.df is None else jnp.full_like(anchor.df, _LOW_DF))
     # In the coordinates of the frame the columns are orthonormal, so Gram matrices do little harm.
     basis, residuals = first.basis[:p, :p], anchor.residuals
     X = product(robust.X, basis * jnp.exp(-anchor.log_sigma))

@@ -69,8 +69,8 @@ class Totals:
         first = _Suspects(head.label, head.value[:1], (self._sum - head.value[0])[None], count)
         for suspects in (first, *self._tail):
             # Beside subtotals, a grand total is half of what the other rows add up to.
-            for share, what in ((1, "totals"), (0.5, "totals"), (None, "means")):
-                share = 1 / np.maximum(suspects.count, 1)[:, None] if share is None else share
+            each = 1 / np.maximum(suspects.count, 1)[:, None]
+            for share, what in ((1, "totals"), (0.5, "totals"), (each, "means")):
                 _check(suspects._replace(total=suspects.total * share), head.value, what, True)
         _check(head, head.value, "totals", False)
 

@@ -1,5 +1,7 @@
 import csv
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -210,3 +212,49 @@ def test_config_mistakes_are_named(table, capsys, text, message):
     Path("c.toml").write_text(text)
     assert execute(["run", "c.toml"]) == 2
     assert message in capsys.readouterr().err and not Path("results").exists()
+
+
+def test_predict_reads_as_the_fit_did(table, capsys):
+    table.assign(value=table.value.mask(table.index == 3, -999)).to_csv(
+        "t.csv", sep=";", decimal=","
+    )
+    assert fit("--decimal", ",", "--missing", "-999", "--save", "fit") == 0
+    assert execute(["predict", "fit", "t.csv", "--out", "p.csv"]) == 0
+    assert pd.read_csv("p.csv")["mean"].isna().tolist() == list(table.index == 3)
+    assert "Read as the fitted file was" in capsys.readouterr().err
+
+
+def test_a_second_run_sets_aside_what_it_does_not_replace(table):
+    config = f'[data]\npath = "t.csv"\n[model]\nformula = "{FORMULA}"\n'
+    Path("out").mkdir()
+    Path("out/mine.txt").touch()
+    for more in ("[output]\nsave = true", ""):
+        Path("c.toml").write_text(config + more)
+        assert execute(["run", "c.toml", "--out", "out"]) == 0
+    files = {path.name for path in Path("out").iterdir() if path.is_file()}
+    assert files == {"mine.txt", "run.json", "summary.csv"}
+    assert len(list(Path("out").glob("earlier-*/fit.jaxblr"))) == 1
+
+
+def test_sigterm_leaves_no_partial_file(table, monkeypatch):
+    def write_and_be_stopped(frames, path):
+        path.write_text("half")
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("jaxblr.cli.commands.write_table", write_and_be_stopped)
+    with pytest.raises(SystemExit, match="143"):
+        fit("--out", "out.csv")
+    assert [path.name for path in Path().iterdir()] == ["t.csv"]
+
+
+@pytest.mark.thorough
+def test_another_hash_seed_compiles_nothing_anew(tmp_path):
+    cache, listings = tmp_path / "cache", []
+    for seed in "12":
+        settings = {"PYTHONHASHSEED": seed, "JAX_COMPILATION_CACHE_DIR": str(cache)}
+        command = ["-m", "jaxblr.cli", "run", CONFIGS / "laplace.toml", "--out", tmp_path / seed]
+        subprocess.run(
+            [sys.executable, *command], check=True, env=os.environ | settings, cwd=CONFIGS.parent
+        )
+        listings.append(sorted(path.name for path in cache.iterdir()))
+    assert listings[0] == listings[1] and listings[0]

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 from scipy import stats
 
@@ -28,3 +29,17 @@ def test_chains_keep_their_place(rng):
     found = to_arviz(draws)
     np.testing.assert_array_equal(found.posterior["beta"], draws.beta)
     np.testing.assert_allclose(az.ess(found)["beta"], draws.ess_bulk[:2], rtol=0.1)
+
+
+@pytest.mark.parametrize("learned", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_the_likelihood_is_the_one_that_was_fitted(rng, learned):
+    X, y, df = rng.normal(size=(2, 30, 1)), rng.normal(size=(2, 30)), np.array([2.0, 5.0])
+    prior = blr.independent(
+        row_precision=blr.student_t_errors(dist.Gamma(2.0, 0.1) if learned else df)
+    )
+    draws = blr.run_mcmc(jax.random.key(0), prior, X, y, 2, 10, method="independence")
+    beta, sigma2 = draws.beta[:, 1, 7], draws.sigma2[:, 1, 7, None]
+    df = draws.df[:, 1, 7] if learned else df
+    expected = stats.t.logpdf(y, df[:, None], X[..., 0] * beta, np.sqrt(sigma2))
+    found = to_arviz(draws, X, y).log_likelihood["y"][1, 7]
+    np.testing.assert_allclose(found, expected.ravel(), atol=1e-4)

@@ -71,3 +71,24 @@ def test_what_has_no_answer_is_refused():
         BayesianRegressor().fit(X, y, -np.ones(len(y)))
     with pytest.raises(ValueError, match="alpha must be"):
         BayesianRegressor(-1).fit(X, y)
+
+
+@pytest.mark.parametrize("total", [1, 1.5, 19])
+def test_weights_that_are_shares_are_relative(total):
+    x = np.arange(20.0)[:, None]
+    target = 2 * x[:, 0] + (-1) ** np.arange(20)
+    plain = BayesianRegressor().fit(x, target)
+    model = BayesianRegressor().fit(x, target, np.full(20, total / 20))
+    assert model.coef_[0] == pytest.approx(2, abs=0.03)
+    np.testing.assert_allclose(model.predict(x, True), plain.predict(x, True), rtol=1e-5)
+    assert model.noise_variance_ == pytest.approx(plain.noise_variance_, rel=1e-5)
+
+
+@pytest.mark.parametrize("first", [1, 2, 50])
+def test_a_pickle_holds_no_row(rng, first):
+    rows = rng.normal(size=(60, 4))
+    model = BayesianRegressor()
+    for some in np.split(rows, [first]):
+        model.partial_fit(some[:, 1:], some[:, 0])
+    stored = pickle.dumps(model)
+    assert not any(value.tobytes()[1:] in stored for value in rows.ravel())

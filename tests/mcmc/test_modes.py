@@ -145,7 +145,7 @@ def test_the_clean_fit_is_found_among_many_columns(rng):
 def test_a_mode_that_is_left_unfitted_is_flagged(rng, monkeypatch):
     monkeypatch.setattr(search, "most_modes", lambda _: 1)
     # Another number of rows is another program, which leaves the compiled one unspoilt.
-    draws = blr.run_mcmc(KEY, CAUCHY, *clustered(rng, 41, 2, 0.2))
+    draws = blr.run_mcmc(KEY, CAUCHY, *clustered(rng, 41, 2, 0.13))
     assert draws.state.unsettled and draws.status == Status.NOT_CONVERGED
 
 

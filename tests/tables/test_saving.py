@@ -45,6 +45,25 @@ def test_a_version_1_file_loads(smf):
         np.testing.assert_allclose(ours.predict(new)[["lower", "upper"]], expected, rtol=1e-8)
 
 
+X, Y = np.arange(1.0, 7), [2.1, 3.9, 6.2, 7.8, 10.3, 11.9]
+
+
+def test_a_version_1_file_takes_durations_and_days_and_is_saved_anew(tmp_path):
+    """The file is a fit of `y ~ x + x*x`, which `fit` now refuses, with x in minutes."""
+    blr.load(HERE / "version_1_durations.jaxblr").save(tmp_path / "fit")
+    for x in (pd.to_timedelta(X, "min"), X / 1440):
+        found = blr.load(tmp_path / "fit").predict({"x": x})["mean"]
+        np.testing.assert_allclose(found, np.polyval(np.polyfit(X, Y, 1), X))
+
+
+@pytest.mark.filterwarnings("ignore::jaxblr.tables.DataWarning")
+def test_a_version_2_file_loads(tmp_path):
+    """The file is a cubic spline, from a file with decimal commas whose y at x = 7 is -999."""
+    (path := tmp_path / "t.csv").write_text("x;z\n2,5;0\n7;0\n-999;0\n")
+    found = blr.load(HERE / "version_2.jaxblr").predict(path)["mean"]
+    np.testing.assert_allclose(found, np.polyval(np.polyfit(X, Y, 3), [2.5, 7, np.nan]))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -57,7 +57,7 @@ def average_models(
     model_prior: Bernoulli | BetaBinomial | Literal["uniform", "beta-binomial"] = "uniform",
     always: Sequence[int] | Sequence[bool] | None = None,
     groups: Sequence[Hashable] | None = None,
-    requires: Mapping[Hashable, Collection[Hashable]] | None = None,
+    requires: Mapping[Any, Collection[Hashable]] | None = None,
     precision: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     method: Literal["auto", "enumerate", "sample"] = "auto",

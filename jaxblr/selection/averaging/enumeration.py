@@ -1,5 +1,7 @@
 """Every subset of columns, a block at a time, and the few that are kept of them."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -31,11 +31,11 @@ class Layout(NamedTuple):
 
     def lacks_need(self, model: Bool[Array, " groups"]) -> Bool[Array, " groups"]:
         """The groups that need one which is out."""
-        return (self.need_matrix & ~model[None]).any(1) if self.needs else jnp.zeros_like(model)
+        return (~model[None] & self.need_matrix).any(1) if self.needs else jnp.zeros_like(model)
 
     def is_needed(self, model: Bool[Array, " groups"]) -> Bool[Array, " groups"]:
         """The groups that are needed by one which is in."""
-        return (self.need_matrix & model[:, None]).any(0) if self.needs else jnp.zeros_like(model)
+        return (model[:, None] & self.need_matrix).any(0) if self.needs else jnp.zeros_like(model)
 
     @property
     def sizes(self) -> np.ndarray:
