@@ -11,7 +11,6 @@ from jaxblr.exact.sampling import sample_predictive
 from jaxblr.mcmc.errors import Mixture
 from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.local import Tuning
-from jaxblr.mcmc.modes import Mode
 
 
 class ChainState(NamedTuple):
@@ -19,7 +18,8 @@ class ChainState(NamedTuple):
 
     frame: Frame
     tuning: Tuning
-    modes: Mode
+    modes: Float[Array, "*batch modes numbers"]
+    """The frame of each mode that was found, packed into a row."""
     normals: Float[Array, "*batch size chains"]
     values: Float[Array, "*batch size chains"]
     """(β, log ν, log σ) where the chains that jump stopped; NaN before they start."""
@@ -29,7 +29,7 @@ class ChainState(NamedTuple):
     extra_thinning: Int[Array, "*batch"]
     """The factor by which a data set that mixed slowly was thinned beyond `thin`."""
     has_rival: Bool[Array, "*batch"]
-    """Whether the posterior has other modes, among which the chains were shared out."""
+    """Whether the posterior has other modes that matter."""
     misses_tail: Bool[Array, "*batch"]
     """Whether independence proposals would leave some of the posterior unvisited."""
     unsettled: Bool[Array, "*batch"]

@@ -96,9 +96,9 @@ class Sampler(ABC):
         """Which data sets need `sample`."""
         return state.status == 0
 
-    def fallback(self) -> "Sampler | None":
-        """The sampler whose passes come after this one's, if there is one."""
-        return None
+    def in_turn(self) -> "list[Sampler]":
+        """This sampler, and the one that it hands data sets over to if there is one."""
+        return [self]
 
     @abstractmethod
     def sample(

@@ -31,6 +31,20 @@ class Mode(NamedTuple):
     def at(self, number: Array | int) -> "Mode":
         return jax.tree.map(lambda x: x[number], self)
 
+    def packed(self) -> Float[Array, " numbers"]:
+        """One mode as a vector. A table of those compiles to far fewer kernels than its parts."""
+        return jnp.concatenate([part.ravel() for part in jax.tree.leaves(self)])
+
+    @classmethod
+    def unpacked(cls, table: Float[Array, "*modes numbers"], like: Frame) -> "Mode":
+        parts, structure = jax.tree.flatten(cls(like, like.shift, like.shift))
+        ends = np.cumsum([part.size for part in parts])
+        shaped = (
+            table[..., end - part.size : end].reshape(table.shape[:-1] + part.shape)
+            for part, end in zip(parts, ends, strict=True)
+        )
+        return jax.tree.unflatten(structure, shaped)
+
     def mended(self) -> "Mode":
         """With the inverse of each basis and its volume worked out afresh.
 

@@ -111,19 +111,19 @@ def run_mcmc(
     short &= platform().on_host
     with reporting("sampling", 1, bool(shown)):
         first = _program(_first_pass, short)
-        samplers, draws, extras = first(key, prior, *data, state, settings, shown)
+        main, draws, extras = first(key, prior, *data, state, settings, shown)
         traced = isinstance(extras, jax.core.Tracer)
         if not traced:
             extras = np.asarray(extras)
-            samplers[0].complain()
+            main.complain()
     if method == "independence":
         return draws
     rows = (None,) * 4 if getattr(prior, "row_precision", None) is None else data
     if traced:
-        return _remaining_passes(key, samplers, draws, extras, settings, *rows)
+        return _remaining_passes(key, main, draws, extras, settings, *rows)
 
     # From Python, the later passes are compiled and run only if some data set needs them.
-    for number, sampler in enumerate(samplers):
+    for number, sampler in enumerate(main.in_turn()):
         label, attempt = sampler.pace.label, np.int32(0)
         while needed := int(np.count_nonzero(extras[number])):
             with reporting(label, -(-needed // _group(sampler, draws, settings)), bool(shown)):
@@ -180,7 +180,7 @@ def _first_pass(
     state: Any,
     settings: Settings,
     shown: bool | None,
-) -> tuple[list[Sampler], Draws, Int[Array, "samplers total"]]:
+) -> tuple[Sampler, Draws, Int[Array, "samplers total"]]:
     """Begin every data set. Gives its extra thinning under each sampler: 0 if it needs none."""
     rows = check_rows(X, y, precision, mask)
     quantities = rows.X.shape[-1] + 2
@@ -206,9 +206,9 @@ def _first_pass(
         return _each(lambda *own: sampler.begin(key, *own, settings), sets.indices, states)
 
     draws, sampler = map_windows(of_chunk, total, limit), sampler.holding(None)
-    samplers = [one for one in (sampler, sampler.fallback()) if one is not None]
-    extras = [jnp.where(one.takes(draws.state), draws.state.extra_thinning, 0) for one in samplers]
-    return samplers, _rebatch(draws, (total,), batch), jnp.stack(extras)
+    state = draws.state
+    extras = [jnp.where(one.takes(state), state.extra_thinning, 0) for one in sampler.in_turn()]
+    return sampler, _rebatch(draws, (total,), batch), jnp.stack(extras)
 
 
 def _in_unison(sampler: Sampler) -> bool:
@@ -251,19 +251,11 @@ def _next_pass(
     def of_set(number: Array, state: Any) -> Draws:
         return sampler.sample(key, number, attempt, state, settings)
 
-    if total == 1:
-        draws = _each(of_set, jnp.zeros(1, jnp.int32), states)
-    else:
-        draws = redo_where(
-            extra > 0,
-            lambda sets: _each(of_set, sets, states),
-            draws,
-            group,
-            jnp.argmin(extra).astype(jnp.int32),
-        )
+    filler = jnp.argmin(extra).astype(jnp.int32)
+    draws = redo_where(extra > 0, lambda sets: _each(of_set, sets, states), draws, group, filler)
     retries = settings.retries & (attempt + 1 < pace.attempts)
     extras = extras.at[0].set(jnp.where(retries, _further(draws, extra, pace), 0))
-    if (fallback := sampler.fallback()) is not None:
+    for fallback in sampler.in_turn()[1:]:
         handed_over = fallback.takes(draws.state).astype(jnp.int32)
         extras = extras.at[1].set(jnp.where(extra > 0, handed_over, extras[1]))
     return _rebatch(draws, (total,), batch), extras, attempt + 1
@@ -272,7 +264,7 @@ def _next_pass(
 @compiled("settings")
 def _remaining_passes(
     key: PRNGKeyArray,
-    samplers: list[Sampler],
+    main: Sampler,
     draws: Draws,
     extras: Array,
     settings: Settings,
@@ -286,13 +278,13 @@ def _remaining_passes(
 
     def remaining() -> Draws:
         found, later = draws, extras
-        for sampler in samplers:
+        for sampler in main.in_turn():
             start, step = (found, later, jnp.int32(0)), functools.partial(again, sampler)
             found, later, _ = lax.while_loop(lambda carry: carry[1][0].any(), step, start)
             later = later[1:]
         return found
 
-    return remaining() if _in_unison(samplers[0]) else one_at_a_time(remaining)
+    return remaining() if _in_unison(main) else one_at_a_time(remaining)
 
 
 def _further(draws: Draws, extra: Array, pace: Pace) -> Int[Array, " total"]:

@@ -22,6 +22,7 @@ from jaxblr.mcmc.independence import dispersion, independence
 from jaxblr.mcmc.interface import Pace, Sampler, Settings, least_ess, report, resume
 from jaxblr.mcmc.jumps import Jumps
 from jaxblr.mcmc.local import Adapting, Kernel, Rates, Walkers, local_moves
+from jaxblr.mcmc.modes import Mode
 from jaxblr.mcmc.priors import IndependentPrior
 from jaxblr.mcmc.problem import Problem
 from jaxblr.mcmc.search import fit_frame
@@ -53,8 +54,8 @@ class Metropolis(Sampler):
     def takes(self, state: Any) -> Array:
         return state.uses_local_moves & ~state.uses_jumps & (state.status == 0)
 
-    def fallback(self) -> Sampler | None:
-        return Jumping(self.problem) if _can_jump(self.problem.prior) else None
+    def in_turn(self) -> list[Sampler]:
+        return [self, Jumping(self.problem)] if _can_jump(self.problem.prior) else [self]
 
     def begin(self, key: PRNGKeyArray, number: Array, state: Any, settings: Settings) -> Draws:
         target = self.problem.target(number)
@@ -90,8 +91,8 @@ class Jumping(Metropolis):
     def takes(self, state: Any) -> Array:
         return state.uses_jumps & (state.status == 0)
 
-    def fallback(self) -> None:
-        return None
+    def in_turn(self) -> list[Sampler]:
+        return [self]
 
     def sample(
         self, key: PRNGKeyArray, number: Array, attempt: Array, state: Any, settings: Settings
@@ -131,8 +132,7 @@ def _begin(target: LogDensity, settings: Settings) -> ChainState:
     """Fit the frame. Normals of NaN stand for a dispersed start that is yet to be drawn."""
     fitted, method = fit_frame(target), settings.method
     frame, kernel = fitted.frame, Kernel(target.at, method != "random_walk")
-    gaps = fitted.modes.starts(settings.num_chains) - frame.origin[:, None]
-    in_rival = fitted.has_rival & (gaps != 0).any(0)
+    unknown = jnp.full((target.size, settings.num_chains), jnp.nan, target.dtype)
     # The scouts look neither for the components of a prior on σ or ν, nor for the edges of a gap.
     unscouted = any(part.is_mixture for part, _ in target.prior.scalars)
     misses_tail = fitted.misses_tail | unscouted | target.prior.beta.may_have_gaps
@@ -141,8 +141,8 @@ def _begin(target: LogDensity, settings: Settings) -> ChainState:
         frame,
         kernel.first_tuning(target.size, target.dtype),
         fitted.modes,
-        normals=jnp.where(in_rival[None], frame.backward(gaps), jnp.nan),
-        values=jnp.full_like(gaps, jnp.nan),
+        normals=unknown,
+        values=unknown,
         uses_local_moves=jnp.array(method not in ("auto", "independence")),
         uses_jumps=jumps & _can_jump(target.prior),
         extra_thinning=jnp.int32(1),
@@ -165,7 +165,7 @@ def _sample_independently(
     schedule = settings.schedule(settings.warmup(23), thin * _step_cost(target))
     normals, record = run_chains(key, advance, state.normals, schedule)
     record = record._replace(rates=Rates(record.rates, jnp.zeros_like(record.rates)))
-    draws = _report(target, state._replace(normals=normals), record, settings, ~state.misses_tail)
+    draws = _report(target, state._replace(normals=normals), record, settings)
     if settings.method != "auto":
         return draws
     local = state.uses_local_moves
@@ -211,7 +211,7 @@ def _sample_locally(
     schedule = settings.schedule(warmup, 4 * target.size, tunes=True)
     at, record = run_chains(keys[1], advance, at, schedule)
     state = state._replace(tuning=at.tuning, normals=at.walkers.position)
-    draws = _report(target, state, record, settings, ~state.misses_tail)
+    draws = _report(target, state, record, settings)
     hands_over = settings.retries and _can_jump(target.prior)
     return draws._replace(state=state._replace(uses_jumps=(draws.status != 0) & hands_over))
 
@@ -220,7 +220,8 @@ def _sample_by_jumps(
     key: PRNGKeyArray, target: LogDensity, state: ChainState, settings: Settings
 ) -> Draws:
     """Run the kernel of `jumps`, with the chains shared out among the modes."""
-    kernel, chains = Jumps.build(target, state.modes), settings.num_chains
+    modes = Mode.unpacked(state.modes, state.frame)
+    kernel, chains = Jumps.build(target, modes), settings.num_chains
     target, p = kernel.target, target.beta_size
     move = stepwise(
         jax.vmap(kernel.step),
@@ -234,11 +235,11 @@ def _sample_by_jumps(
         point = target.unmapped().point(seen.reshape(target.size, -1))
         return at, _quantities(target, point).reshape(seen.shape), Rates(moved, 0 * moved)
 
-    fresh = target.values_at(state.modes.starts(chains))[0]
+    fresh = target.values_at(modes.starts(chains))[0]
     start = jnp.where(jnp.isnan(state.values), fresh, state.values)
     schedule = settings.schedule(settings.warmup(100), 64 * (p + 4))
     at, record = run_chains(key, advance, start.T, schedule)
-    return _report(target, state._replace(values=at.T), record, settings, True)
+    return _report(target, state._replace(values=at.T), record, settings, jumps=True)
 
 
 def _disperse(key: PRNGKeyArray, kernel: Kernel, normals: Array) -> Walkers:
@@ -254,13 +255,14 @@ def _disperse(key: PRNGKeyArray, kernel: Kernel, normals: Array) -> Walkers:
 
 
 def _report(
-    target: LogDensity, state: ChainState, record: Record, settings: Settings, reaches_all: Any
+    target: LogDensity, state: ChainState, record: Record, settings: Settings, jumps: bool = False
 ) -> Draws:
-    """A record as draws. No diagnostic can tell whether the kernel `reaches_all` of the mass."""
     p, prior = len(target.anchor.beta), target.prior
-    converged = record.diagnostics.converged.all() & reaches_all & ~state.unsettled
+    converged = record.diagnostics.converged.all() & ~state.unsettled
     converged &= record.rates.divergence.mean() <= _MAX_DIVERGENCE
-    converged &= ~state.has_rival | (settings.num_chains > 1)
+    # No diagnostic sees mass that no chain visits. Only jumps reach it, from starts in each mode.
+    converged &= ~state.misses_tail | jumps
+    converged &= ~state.has_rival | (jumps and settings.num_chains > 1)
     if prior.knows_sigma:
         known, total = prior.noise ** (2 / prior.power), record.draws[0].size
         fixed = known, known, 0, Diagnostics(1, total, total, 0)  # type: ignore[arg-type]

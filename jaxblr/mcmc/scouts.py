@@ -5,7 +5,7 @@ for all of them. A mixture has a mode for each component. Heavy-tailed errors ca
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxblr.mcmc.fitting import off_centre
 from jaxblr.mcmc.frame import Frame
 from jaxblr.mcmc.lines import compensated, lines
 from jaxblr.mcmc.modes import Mode
-from jaxblr.mcmc.subsets import ignores_prior, subset_fits
+from jaxblr.mcmc.subsets import num_without_prior, subset_fits
 from jaxblr.mcmc.target import LogDensity
 
 # A point is missed by a frame if the posterior exceeds it there by this much, in logs.
@@ -65,32 +65,25 @@ class Report(NamedTuple):
     """The log density at the lead, beside that at the centre of the best frame."""
     tried: Bool[Array, " leads"]
     """The places that have been leads, or were close to one."""
-    misses_mode: Bool[Array, " modes"]
-    misses_tail: Bool[Array, ""]
-    unsettled: Bool[Array, ""]
-    """Whether there is mass that no move of one coefficient leads to, and that no frame covers."""
+    verdict: Bool[Array, "3"]
+    """Whether the best frame misses another mode that matters; whether it misses a tail or a spike;
+    and whether there is mass that no frame covers and no move of one coefficient leads to."""
 
 
-def scout(
-    target: LogDensity,
-    frame: Frame,
-    marks: Landmarks,
-    modes: Mode,
-    others: Int[Array, ""],
-    tried: Array,
-) -> Report:
-    """Scout around the best frame, for a target anchored there. `others` of `modes` are fitted."""
-    d, p, prior = len(frame.share), target.beta_size, target.prior.beta
-    origin, scanned = frame.origin[:d, None], None
+def _leads(target: LogDensity, frame: Frame, marks: Landmarks) -> tuple[Array, np.ndarray, Any]:
+    """Positions to try and the kind of each; and the law and the grid of any scan."""
+    d, p, scan = len(frame.share), target.beta_size, None
+    origin = frame.origin[:d, None]
     leads = {"centre": origin + off_centre(target, frame)[:d, None]}
     if marks.peaks is not None:
         peaks = values = target.beta_walls.position_near(marks.peaks)
-        if not prior.is_log_concave:
-            scanned, k = lines(peaks[0], frame, marks.first), 3 * min(32, 4 + 256 // p)
-            grid = scanned.place(jnp.asarray((np.arange(k)[:, None] + 0.5) / k, target.dtype))
-            leads["scan"] = _one_by_one(frame, frame.origin[None, :p] + grid)
-            values = jnp.concatenate([peaks, -frame.origin[None, :p]])
-        leads["one peak"] = _one_by_one(frame, values)
+        if not target.prior.beta.is_log_concave:
+            law, k = lines(peaks[0], frame, marks.first), 3 * min(32, 4 + 256 // p)
+            scan = law, law.place(jnp.asarray((np.arange(k)[:, None] + 0.5) / k, target.dtype))
+            centre = frame.origin[None, :p]
+            values = jnp.concatenate([peaks, centre + scan[1], -centre])
+        moved = _one_by_one(frame, values)
+        leads["one peak"], leads["scan"] = moved[:, : peaks.size], moved[:, peaks.size :]
         leads["all peaks"] = jnp.concatenate([peaks.T, jnp.tile(origin[p:], (1, len(peaks)))])
     # Least squares may be a mode, or a saddle with another mode beyond it.
     gap = marks.first.origin[:d, None] - origin
@@ -102,18 +95,38 @@ def scout(
     positions = jnp.concatenate(list(leads.values()), 1)
     if frame.has_sigma:
         positions = _with_best_sigma(target, frame, positions)
-    complete = {} if marks.fits is None else {"fits": marks.fits}
-    complete["modes"] = jax.vmap(lambda one: one.origin + off_centre(target, one))(modes.frame).T
-    positions = jnp.concatenate([positions, *complete.values()], 1)
-    kind = np.concatenate([[name] * x.shape[1] for name, x in (leads | complete).items()])
+    if marks.fits is not None:
+        alone = num_without_prior(p)
+        leads["rows alone"], leads["rows and prior"] = marks.fits[:, :alone], marks.fits[:, alone:]
+        positions = jnp.concatenate([positions, marks.fits], 1)
+    return positions, np.repeat(list(leads), [x.shape[1] for x in leads.values()]), scan
+
+
+def scout(
+    target: LogDensity,
+    frame: Frame,
+    marks: Landmarks,
+    table: Float[Array, "modes numbers"],
+    others: Int[Array, ""],
+    tried: Array,
+) -> Report:
+    """Scout around the best frame, for a target anchored there. `table` has `others` to heed."""
+    p, prior, modes = target.beta_size, target.prior.beta, Mode.unpacked(table, frame)
+    positions, kind, scan = _leads(target, frame, marks)
+    centres = jax.vmap(lambda one: one.origin + off_centre(target, one))(modes.frame).T
+    positions, kind = (
+        jnp.concatenate([positions, centres], 1),
+        np.append(kind, ["mode"] * len(table)),
+    )
     point = target.point(positions)
-    if scanned is not None and marks.peaks is not None:
+    if scan is not None and marks.peaks is not None:
         # Near a bound, the way from a peak to its position and back may round off a spike.
-        for position, value in zip(peaks, marks.peaks, strict=True):
+        for position, value in zip(
+            target.beta_walls.position_near(marks.peaks), marks.peaks, strict=True
+        ):
             beta = jnp.where(positions[:p] == position[:, None], value[:, None], point.beta)
             point = point._replace(beta=beta)
     values = target.at_point(positions - frame.origin[:, None], point)
-    centres = -len(modes.log_mass)
 
     def seen_from(frame: Frame, centre: Array) -> tuple[Array, Array, Array]:
         """Each position's normals, its log density beside the centre's, and if it is missed."""
@@ -123,39 +136,35 @@ def scout(
         return z, height, height + jnp.sum(z**2, 0) / 2 > _EXCESS
 
     def also_missed(number: Array, so_far: Array) -> Array:
-        mode = modes.at(number)
-        return so_far & (
-            seen_from(mode.frame, values[centres:][number])[2] | ~modes.matters[number]
-        )
+        other = Mode.unpacked(table[number], frame).frame
+        return so_far & (seen_from(other, values[-len(table) :][number])[2] | ~matters[number])
 
+    matters = modes.matters & (modes.log_mass > -jnp.inf)
     z, height, missed = seen_from(frame, values[0])
-    unexplained = missed & (kind != "modes")
-    if centres < -1:
+    unexplained = missed & (kind != "mode")
+    if target.robust is not None or scan is not None:
         unexplained = lax.fori_loop(jnp.int32(0), others, also_missed, unexplained)
     promise = jnp.where(unexplained & ~tried, height, -jnp.inf)
     best = jnp.argmax(promise)
     close = ((z - z[:, best, None]) ** 2).sum(0) <= 0.02 * (z[:, best] ** 2).sum()
 
-    misses_tail = (missed & (height > _NOTICEABLE) & (kind == "fits")).any()
-    if scanned is not None and marks.peaks is not None:
-        spread = scanned.width[2:]
-        along = jnp.where(missed, height, -jnp.inf)[1 : 1 + k * p].reshape(k, p)
-        mass = jnp.exp(along - scanned.log_prob(grid)) / spread
-        share = (mass * (1 + (grid / spread) ** 2)).mean(0) / math.sqrt(2 * math.pi)
-        near = height[kind == "one peak"][:-p].reshape(-1, p) > _NOTICEABLE
-        at_peak = (missed & (height > _NOTICEABLE))[np.isin(kind, ["one peak", "all peaks"])].any()
-        misses_tail |= (
-            (share.max() > _TOLERATED)
-            | at_peak
-            | (near & _are_sharp(target, frame, marks.peaks)).any()
+    telling = ["rows alone", "rows and prior"] + ["one peak", "all peaks"] * (scan is not None)
+    misses_tail = missed & (height > _NOTICEABLE) & np.isin(kind, telling)
+    stray = (~tried & (kind == "rows alone")) | (
+        kind == "all peaks"
+    ) & prior.is_joint & prior.is_mixture
+    rivals = missed & jnp.pad(matters, (len(kind) - len(table), 0))
+    verdict = jnp.stack([rivals, misses_tail, stray & unexplained & (height > -2)]).any(1)
+    if scan is not None and marks.peaks is not None:
+        (law, grid), first = scan, 1 + marks.peaks.size
+        along = jnp.where(missed, height, -jnp.inf)[first : first + grid.size].reshape(grid.shape)
+        mass = jnp.exp(along - law.log_prob(grid)) / law.width[2:]
+        share = (mass * (1 + (grid / law.width[2:]) ** 2)).mean(0) / math.sqrt(2 * math.pi)
+        spikes = (height[1:first].reshape(-1, p) > _NOTICEABLE) & _are_sharp(
+            target, frame, marks.peaks
         )
-    alone = kind == "fits"
-    alone[alone] &= ignores_prior(p)[: alone.sum()]
-    stray = (alone & ~tried) | ((kind == "all peaks") & (prior.is_joint and prior.is_mixture))
-    unsettled = (stray & unexplained & (height > -2)).any()
-    return Report(
-        positions[:, best], promise[best], tried | close, missed[centres:], misses_tail, unsettled
-    )
+        verdict |= ((share > _TOLERATED) | spikes.any(0)).any() & (np.arange(3) == 1)
+    return Report(positions[:, best], promise[best], tried | close, verdict)
 
 
 def _are_sharp(target: LogDensity, frame: Frame, peaks: Float[Array, "k p"]) -> Bool[Array, "k p"]:

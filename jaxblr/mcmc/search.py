@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxblr.mcmc.fitting import first_frame, judge, refine
 from jaxblr.mcmc.frame import Frame
@@ -20,7 +20,7 @@ class Fitted(NamedTuple):
     """The frame of the main mode, all the modes that were found, and what that frame misses."""
 
     frame: Frame
-    modes: Mode
+    modes: Float[Array, "modes numbers"]
     has_rival: Bool[Array, ""]
     misses_tail: Bool[Array, ""]
     unsettled: Bool[Array, ""]
@@ -36,8 +36,8 @@ def most_modes(target: LogDensity) -> int:
 
 
 class _Search(NamedTuple):
-    start: Mode
-    modes: Mode
+    table: Array
+    best: Array
     attempts: Array
     going: Array
     report: Report
@@ -49,42 +49,39 @@ def fit_frame(target: LogDensity) -> Fitted:
     first = first_frame(target)
     marks = find_landmarks(target, first)
     start = Mode(first, first.shift, jnp.full_like(first.shift, -jnp.inf))
-    modes = jax.tree.map(lambda x: jnp.broadcast_to(x, (most, *x.shape)), start)
 
     @jax.jit
-    def look(frame: Frame, modes: Mode, others: Array, tried: Array) -> Report:
-        return scout(target.around(frame.origin), frame, marks, modes, others, tried)
+    def look(best: Array, table: Array, others: Array, tried: Array) -> Report:
+        frame = Mode.unpacked(best, first).frame
+        return scout(target.around(frame.origin), frame, marks, table, others, tried)
 
     def attempt(search: _Search) -> _Search:
-        found, number = refine(target, search.start), search.attempts
+        number = search.attempts
+        found = refine(target, _start_at(target, start, search.report.lead, number > 0))
         # A frame within a few roundings of its centre cannot say how much mass it has.
         spread, eps = jnp.linalg.norm(found.frame.basis, axis=1), jnp.finfo(target.dtype).eps
         resolved = (spread > 8 * eps * jnp.abs(found.frame.origin[: len(spread)])).all()
-        usable = resolved & (found.log_mass < jnp.inf)
-        found = found._replace(log_mass=jnp.where(usable, found.log_mass, -jnp.inf))
-        modes = jax.tree.map(lambda each, one: each.at[number].set(one), search.modes, found)
-        best = modes.at(jnp.argmax(modes.log_mass))
-        report = look(best.frame, modes, number + (number > 0), search.report.tried)
+        log_mass = jnp.where(resolved & (found.log_mass < jnp.inf), found.log_mass, -jnp.inf)
+        new, to_beat = found._replace(log_mass=log_mass).packed(), search.best[-1]
+        table = lax.dynamic_update_index_in_dim(search.table, new, number, 0)
+        best = jnp.where((number == 0) | (log_mass > to_beat), new, search.best)
+        report = look(best, table, number + (number > 0), search.report.tried)
         # A lead's density only hints at the mass of its mode, so the bar is low at first.
-        is_new = (number == 0) | (found.log_mass > search.modes.log_mass.max() + 1)
+        is_new = (number == 0) | (log_mass > to_beat + 1)
         going = report.promise > jnp.where(is_new, -15, -8) - len(spread)
-        going &= number + 1 < most
-        again = _narrow(target, start, report.lead)
-        return _Search(again, modes, number + 1, going, report)
+        return _Search(table, best, number + 1, going & (number + 1 < most), report)
 
-    blank = look.eval_shape(first, modes, jnp.int32(0), jnp.array(False))
-    search = _Search(
-        start, modes, jnp.int32(0), jnp.array(True), jax.tree.map(jnp.zeros_like, blank)
-    )
-    _, modes, _, _, report = lax.while_loop(lambda search: search.going, attempt, search)
-    best = modes.at(jnp.argmax(modes.log_mass))
-    has_rival = (report.misses_mode & modes.matters & (modes.log_mass > -jnp.inf)).any()
-    return Fitted(
-        best.frame, modes, has_rival, report.misses_tail, report.unsettled, judge(target, best)
-    )
+    best, zero = start.packed(), jnp.int32(0)
+    table = jnp.tile(best[None], (most, 1))
+    blank = jax.tree.map(jnp.zeros_like, look.eval_shape(best, table, zero, jnp.array(False)))
+    search = _Search(table, best, zero, jnp.array(True), blank._replace(lead=first.origin))
+    table, best, _, _, report = lax.while_loop(lambda search: search.going, attempt, search)
+    mode = Mode.unpacked(best, first)
+    has_rival, misses_tail, unsettled = report.verdict
+    return Fitted(mode.frame, table, has_rival, misses_tail, unsettled, judge(target, mode))
 
 
-def _narrow(target: LogDensity, start: Mode, lead: Array) -> Mode:
+def _start_at(target: LogDensity, start: Mode, lead: Array, narrows: Array) -> Mode:
     """The frame of least squares at a lead, narrowed so as not to smooth a spike away."""
     frame, prior, p = start.frame, target.prior.beta, target.beta_size
     factor = jnp.full_like(frame.share, 1 / 32)
@@ -93,6 +90,7 @@ def _narrow(target: LogDensity, start: Mode, lead: Array) -> Mode:
         spread = jnp.linalg.norm(frame.basis[:p], axis=1)
         width = peak_widths(functools.partial(prior.profile, beta), beta[None], spread)[0]
         factor = factor.at[:p].min(width * jnp.exp(-slope) / spread)
+    factor = jnp.where(narrows, factor, 1)
     basis, inverse = frame.basis * factor[:, None], frame.inverse / factor[None]
     frame = frame._replace(origin=lead, basis=basis, inverse=inverse)
     return Mode(frame, start.log_volume + jnp.log(factor).sum(), start.log_mass)

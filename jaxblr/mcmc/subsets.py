@@ -13,25 +13,25 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxblr.core.batching import chunk_elements
-from jaxblr.core.floats import diagonal, einsum, matvec, nonzero
+from jaxblr.core.floats import diagonal, einsum, join, matvec, nonzero
 from jaxblr.mcmc.distributions import Components
 from jaxblr.mcmc.errors import expected_precision
 from jaxblr.mcmc.frame import Frame, product
 from jaxblr.mcmc.target import LogDensity
 
-_STEPS = 6
+_STEPS = 5
 # Where ν is learned, the modes that differ from least squares have about this one.
 _LOW_DF = 1.5
 
 
 def num_starts(p: int) -> int:
     """Each costs O(np²), and together they cost a small share of the sampling."""
-    return min(max(2400 // (p * p + 50), 6), 36)
+    return 4 * min(max(500 // (p * p + 60), 2), 8)
 
 
-def ignores_prior(p: int) -> np.ndarray:
-    """Which of the fits are to the rows alone."""
-    return np.arange(num_starts(p)) % 2 == 0
+def num_without_prior(p: int) -> int:
+    """How many of the fits, which come first, are to the rows alone."""
+    return 3 * num_starts(p) // 4
 
 
 def subset_fits(target: LogDensity, first: Frame, peaks: Components) -> Float[Array, "size m"]:
@@ -43,7 +43,7 @@ def subset_fits(target: LogDensity, first: Frame, peaks: Components) -> Float[Ar
     basis, residuals = first.basis[:p, :p], anchor.residuals
     X = product(robust.X, basis * jnp.exp(-anchor.log_sigma))
     spread, identity = jnp.linalg.norm(basis, axis=1), jnp.eye(p, dtype=X.dtype)
-    log_unit = (math.log(2 * math.pi) + 2 * errors.log_peak()) / 2
+    unit, spare = 2 * math.pi * jnp.exp(2 * errors.log_peak()), jnp.maximum(robust.count - p, 1)
 
     def fit(start: tuple[Array, Array, Array]) -> Array:
         subset, centre, width = start
@@ -57,16 +57,14 @@ def subset_fits(target: LogDensity, first: Frame, peaks: Components) -> Float[Ar
             gram = product(weighted.T, X)
             # A little ridge leaves at least squares whatever the rows do not determine.
             gram += 1e-6 * diagonal(gram).max() * identity + variance * prior_gram
-            along = jnp.linalg.solve(gram, matvec(weighted.T, residuals) + variance * prior_moment)
+            along = _solve(gram, matvec(weighted.T, residuals) + variance * prior_moment)
             squares = (residuals - matvec(X, along)) ** 2
             if target.prior.knows_sigma:
                 variance = jnp.ones_like(variance)
             else:
-                # The first scale is a geometric mean, which outliers hardly move. Then comes EM.
-                others = robust.present & (squares > 1e-10)
-                typical = jnp.log(jnp.where(others, squares, 1)).sum() / others.sum(dtype=X.dtype)
-                by_em = (weights * squares).sum() / jnp.maximum(robust.count - p, 1)
-                variance = jnp.where(number == 0, jnp.exp(typical + 2 * log_unit), by_em)
+                # The first scale is a mean of low power, which outliers hardly move. Then comes EM.
+                typical = (jnp.sqrt(jnp.sqrt(jnp.sqrt(squares))).sum() / spare) ** 8 * unit
+                variance = jnp.where(number == 0, typical, (weights * squares).sum() / spare)
             return expected_precision(errors, squares / variance), along, variance
 
         begin = subset.astype(X.dtype), jnp.zeros_like(spread), jnp.full((), 0.01, X.dtype)
@@ -85,6 +83,17 @@ def subset_fits(target: LogDensity, first: Frame, peaks: Components) -> Float[Ar
     ).T
 
 
+def _solve(gram: Float[Array, "p p"], moment: Float[Array, " p"]) -> Float[Array, " p"]:
+    """By Gauss-Jordan elimination, which works on all starts at once where LAPACK would not."""
+
+    def eliminate(k: Array, rows: Array) -> Array:
+        pivot = rows[k] / rows[k, k]
+        is_pivot = jnp.arange(len(rows), dtype=k.dtype)[:, None] == k
+        return jnp.where(is_pivot, pivot[None], rows - rows[:, k, None] * pivot[None])
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(len(gram)), eliminate, join(gram, moment))[:, -1]
+
+
 def _divisor(p: int, limit: int) -> int:
     """A batch size that leaves no remainder, which would be compiled a second time."""
     return max(k for k in range(1, limit + 1) if num_starts(p) % k == 0)
@@ -94,15 +103,16 @@ def _priors(peaks: Components, p: int) -> Components:
     """For each start, the normal that stands for each coefficient's prior: none, or a component."""
     rng, m = np.random.default_rng(0), num_starts(p)
     which = rng.integers(len(peaks.centre), size=(m, p), dtype=np.int32)
-    held = (np.arange(m)[:, None] % 4 == 1) | (rng.random((m, p)) < 0.5)
+    number = np.arange(m)[:, None]
+    held = (number >= num_without_prior(p)) & ((number % 2 == 1) | (rng.random((m, p)) < 0.5))
     centre, width = (jnp.take_along_axis(x, which, 0) for x in peaks)
-    return Components(centre, jnp.where(held & ~ignores_prior(p)[:, None], width, jnp.inf))
+    return Components(centre, jnp.where(held, width, jnp.inf))
 
 
 def _subsets(X: Float[Array, "n p"], present: Bool[Array, " n"]) -> Bool[Array, "m n"]:
     """Sets of p random rows; and, since few of those are clean if p is large, sets of most rows."""
     p, rng = X.shape[1], np.random.default_rng(0)
-    large = max(num_starts(p) // 4, 5)
+    large = 6
     rank, count = jnp.cumsum(present, dtype=jnp.int32) - 1, present.sum(dtype=X.dtype)
 
     def random_rows(*shape: int) -> Array:
@@ -121,4 +131,6 @@ def _subsets(X: Float[Array, "n p"], present: Bool[Array, " n"]) -> Bool[Array, 
     scores = lax.fori_loop(jnp.int32(0), jnp.int32(5), towards_skew, seeds)
     leverage = (X**2).sum(1)
     ordinary = leverage * count <= 1.001 * leverage.sum()
-    return jnp.concatenate([ordinary[None], scores <= 0, small]) & present[None]
+    # The fits that heed the prior come last, and get some of each kind too.
+    kinds = ordinary[None], scores[1:] <= 0, small, scores[:1] <= 0
+    return jnp.concatenate(kinds) & present[None]

@@ -17,6 +17,9 @@ from jaxblr.core.floats import join, matvec, nonzero
 from jaxblr.linalg.kernels.householder import triangularise
 from jaxblr.linalg.kernels.substitution import inverse_columns
 from jaxblr.mcmc.distributions import Components
+from jaxblr.mcmc.frame import Frame
+from jaxblr.mcmc.modes import Mode
+from jaxblr.mcmc.scouts import prior_components
 from jaxblr.mcmc.target import LogDensity, Point
 
 # A component that is not normal becomes this many normals, from its own width up to the data's.
@@ -91,6 +94,26 @@ def as_squares(target: LogDensity, point: Point) -> Squares:
     rows = join(robust.X, residuals / share) * jnp.sqrt(share * weights)[:, None]
     triangle = triangularise(jnp.pad(rows, [(0, max(p + 1 - len(rows), 0)), (0, 0)]))
     return Squares(triangle[:p, :p], triangle[:p, p] + matvec(triangle[:p, :p], beta))
+
+
+class StandIn(NamedTuple):
+    prior: NormalMixture
+    likelihoods: Squares
+    """One for each mode."""
+
+
+def stand_in(target: LogDensity, first: Frame, modes: Mode) -> StandIn:
+    """For a target anchored at its main mode. `first` is the frame of least squares."""
+    p = target.beta_size
+
+    def reach(frame: Frame) -> Float[Array, "... p"]:
+        gap = jnp.abs(frame.origin - target.initial_position)[:p]
+        return gap + 4 * jnp.linalg.norm(frame.basis[:p], axis=1)
+
+    of_modes = jnp.where(modes.matters[:, None], jax.vmap(reach)(modes.frame), 0).max(0)
+    prior = as_normals(target, prior_components(target, first), jnp.maximum(of_modes, reach(first)))
+    each = jax.lax.map(lambda at: as_squares(target, target.point(at[:, None])), modes.frame.origin)
+    return StandIn(prior, each)
 
 
 class Conditional(NamedTuple):
