@@ -75,6 +75,14 @@ CASES = [
         for size in ("200, 8", "64, 200, 8")
     ),
     ("200, 8", "P = laplace(0.01)", "blr.run_mcmc(key, P, X, y)"),
+    *(
+        ("200, 8", f"P = blr.independent({prior})", "blr.run_mcmc(key, P, X, y)")
+        for prior in (
+            "dist.StudentT(3.0)",
+            "lambda b: -abs(b)",
+            "row_precision=blr.student_t_errors(4.0)",
+        )
+    ),
     ("200, 50", "P = blr.horseshoe()", "blr.run_mcmc(key, P, X, y)"),
     ("5000, 101, 8", "", "blr.fit_prior(X, y)"),
     ("72, 17", "X = X[:, 1:]", "blr.average_models(X, y)"),

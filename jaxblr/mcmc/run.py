@@ -284,7 +284,9 @@ def _remaining_passes(
             later = later[1:]
         return found
 
-    return remaining() if _in_unison(main) else one_at_a_time(remaining)
+    if _in_unison(main):
+        return remaining()
+    return one_at_a_time(lambda: lax.cond(extras.any(), remaining, lambda: draws))
 
 
 def _further(draws: Draws, extra: Array, pace: Pace) -> Int[Array, " total"]:

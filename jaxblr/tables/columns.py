@@ -262,7 +262,11 @@ def labels(column: pd.Series, notes: Notes) -> tuple[np.ndarray, list[str]]:
     if column.dtype == object:
         # Equal values of different types, such as 1 and True, are different labels.
         column = column.map(lambda v: v if isinstance(v, str) else label(v), na_action="ignore")
-    codes, uniques = pd.factorize(column)
+    array = column.array
+    if isinstance(array, pd.arrays.ArrowExtensionArray):
+        # Joining frames leaves text in many pieces, and Arrow gives each piece all the labels.
+        array = pd.arrays.ArrowExtensionArray(pa.table([pa.array(array)], [""]).combine_chunks()[0])
+    codes, uniques = pd.factorize(array)
     values = uniques.tolist()
     if column.dtype.kind in "iu":
         return codes, list(map(str, values))

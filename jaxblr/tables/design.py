@@ -135,7 +135,7 @@ class Design:
         codes = {name: self._codes(chunk[name], used, notes) for name in self.levels}
         notes.saw(*numbers.values(), *codes.values())
         if totals is not None:
-            amounts = {name: x for name, x in numbers.items() if self.kinds[name] != "date"}
+            amounts = [x for name, x in numbers.items() if self.kinds[name] != "date"]
             totals.add(amounts, used, chunk.index)
         if responses and self.state and not used.all():
             # A spline must not refuse a row that plays no part.

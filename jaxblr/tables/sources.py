@@ -121,14 +121,7 @@ def frame_table(data: Any) -> Table:
         else:
             # Dropping the other columns copies nothing, and picking these would.
             chosen = frame.drop(columns=sorted(set(range(len(names))).difference(own)))
-        chosen = _renamed(chosen, pd.Index(sorted(positions, key=positions.__getitem__), object))
-        for name, dtype in zip(chosen.columns, chosen.dtypes, strict=True):
-            # Joining frames leaves text in many pieces, and some of Arrow's work is per piece.
-            if getattr(dtype, "storage", None) == "pyarrow":
-                pieces = pa.chunked_array(pa.array(chosen[name]))
-                if pieces.num_chunks > 1:
-                    chosen[name] = pd.array(pa.table([pieces], [""]).combine_chunks()[0], dtype)
-        yield chosen
+        yield _renamed(chosen, pd.Index(sorted(positions, key=positions.__getitem__), object))
 
     return Table(names, read, index=[*index, *map(str, named_index)])
 

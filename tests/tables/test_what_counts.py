@@ -147,7 +147,7 @@ def is_refused(values, chunk):
     totals = Totals()
     for start in range(0, len(values), chunk):
         some = values[start : start + chunk]
-        totals.add(dict(enumerate(some.T)), np.ones(len(some), bool), pd.RangeIndex(len(some)))
+        totals.add(list(some.T), np.ones(len(some), bool), pd.RangeIndex(len(some)))
     try:
         totals.check()
     except InputError:
