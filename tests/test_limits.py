@@ -48,12 +48,11 @@ def test_too_many_draws_for_a_table(options):
         blr.fit("y ~ x", TABLE, prior="horseshoe", **options)
 
 
-@pytest.mark.parametrize(("levels", "message"), [(1000, "columns for MCMC"), (400, "in memory")])
-def test_a_design_too_large_to_sample_is_never_made(levels, message):
-    table = pd.DataFrame({"g": np.arange(10**6) % levels, "y": 0.5})
+def test_a_design_too_large_to_sample_is_never_made():
+    table = pd.DataFrame({"g": np.arange(10**6) % 1000, "y": 0.5})
     tracemalloc.start()
     try:
-        with pytest.raises(InputError, match=message):
+        with pytest.raises(InputError, match="columns to hold in memory"):
             blr.fit("y ~ C(g)", table, prior="horseshoe")
         assert tracemalloc.get_traced_memory()[1] < 2e8
     finally:

@@ -8,10 +8,14 @@ from jaxblr.core.memory import device_memory
 MAX_CHAINS = 100_000
 MAX_DRAWS = 500_000_000
 MAX_THIN = 10_000
-# The numbers in the draws of one data set, and in the steps that make one draw of all its chains.
-MAX_KEPT, MAX_AT_ONCE = 10**8, 10**7
+# The numbers in one data set's draws, in its chains' matrices, and in the steps of one draw.
+_MAX_KEPT, _MAX_FACTORS, _MAX_STEPS = 10**8, 10**8, 10**7
 # The diagnostics hold several series for each quantity, and their Fourier transforms.
-_BYTES_A_NUMBER = 150
+_BYTES_A_NUMBER = 200
+
+
+class TooLargeError(ValueError):
+    """A run is past one of these limits."""
 
 
 def check_count(name: str, value: Any, least: int, most: int) -> int:
@@ -24,22 +28,16 @@ def check_count(name: str, value: Any, least: int, most: int) -> int:
     return count
 
 
-def most_kept() -> int:
-    """How many numbers the draws of one data set may hold on this machine."""
-    return int(min(MAX_KEPT, device_memory() / _BYTES_A_NUMBER))
-
-
-def check_kept(chains: int, draws: int, quantities: int) -> None:
-    if chains * draws * quantities > 10**6 and chains * draws * quantities > most_kept():
-        raise ValueError(
-            f"num_chains × num_draws × {quantities} quantities is {chains * draws * quantities:,} "
-            f"numbers, and the limit is {most_kept():,}. Take fewer draws, or thin them."
-        )
-
-
-def check_steps(chains: int, thin: int, quantities: int) -> None:
-    if chains * thin * quantities > MAX_AT_ONCE:
-        raise ValueError(
-            f"num_chains × thin × {quantities} quantities is {chains * thin * quantities:,}, and "
-            f"the limit is {MAX_AT_ONCE:,}. Run fewer chains, or thin them less."
-        )
+def check_run(chains: int, draws: int, thin: int, quantities: int, factor: int) -> None:
+    """For one data set. Each chain keeps `draws`, and may hold a matrix of `factor` numbers."""
+    most_kept = int(min(_MAX_KEPT, device_memory() / _BYTES_A_NUMBER))
+    for what, numbers, limit, remedy in (
+        (f"draws × {quantities} quantities", draws * quantities, most_kept, "chains or draws"),
+        (f"thin × {quantities} quantities", thin * quantities, _MAX_STEPS, "chains or steps"),
+        (f"a matrix of {factor:,} numbers", factor, _MAX_FACTORS, "chains or columns"),
+    ):
+        if chains * numbers > limit:
+            raise TooLargeError(
+                f"The run is too large: chains × {what} is {chains * numbers:,}, and the limit "
+                f"is {limit:,}. Take fewer {remedy}."
+            )

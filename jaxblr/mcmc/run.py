@@ -183,9 +183,9 @@ def _first_pass(
 ) -> tuple[Sampler, Draws, Int[Array, "samplers total"]]:
     """Begin every data set. Gives its extra thinning under each sampler: 0 if it needs none."""
     rows = check_rows(X, y, precision, mask)
-    quantities = rows.X.shape[-1] + 2
-    limits.check_kept(settings.num_chains, settings.num_kept, quantities)
-    limits.check_steps(settings.num_chains, settings.thinning(quantities), quantities)
+    n, p = rows.X.shape[-2:]
+    sizes = settings.num_chains, settings.num_kept, settings.thinning(p + 2)
+    limits.check_run(*sizes, p + 2, p * min(n, p))
     if isinstance(prior, HierarchicalPrior):
         sampler = prior.sampler(rows, settings.method)
     else:

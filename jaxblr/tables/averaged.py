@@ -10,18 +10,16 @@ from jaxtyping import Array, Float
 from scipy import special
 
 from jaxblr.core.floats import einsum, matvec
-from jaxblr.core.limits import most_kept
 from jaxblr.core.programs import compiled
 from jaxblr.parallel.blocks import join, take
 from jaxblr.selection import Bernoulli, BetaBinomial, HyperG, ModelAverage, average_models
 from jaxblr.selection.averaging import mixture
-from jaxblr.selection.averaging.average import USUAL_GROUPS
 from jaxblr.tables.blocks import blockwise, float64
 from jaxblr.tables.design import Design, Rows
 from jaxblr.tables.intervals import Columns
 from jaxblr.tables.marginality import margins
 from jaxblr.tables.priors import Prior
-from jaxblr.tables.problems import MAX_NUMBERS, check_limit
+from jaxblr.tables.problems import MAX_NUMBERS, check_limit, refusing_large_runs
 from jaxblr.tables.ragged import padded, tiled
 
 _KEPT, _LEAST_CHAINS = 1024, 32
@@ -92,11 +90,8 @@ class Averaged:
         sizes = np.bincount(rows.group + 1)[1:]
         numbers = len(sizes) * len(rows.y) * (len(terms) ** 2 + 2 * kept)
         check_limit(numbers, MAX_NUMBERS, "groups × responses × models", "Fit it in parts.")
-        if len(set(terms)) > USUAL_GROUPS:
-            numbers = max(chains, _LEAST_CHAINS) * draws * 5 * len(terms)
-            check_limit(numbers, most_kept(), "chains × draws × 5 × columns", "Take fewer draws.")
         parts, sets = [], []
-        with float64():
+        with float64(), refusing_large_runs():
             # Batches with this many rows all give results of one shape.
             for number, batch in enumerate(padded(rows, min(len(terms), int(sizes.max())))):
                 found = average_models(

@@ -24,7 +24,6 @@ from jaxblr.tables.meaning import check_meaning
 from jaxblr.tables.priors import Prior
 from jaxblr.tables.problems import (
     MAX_NUMBERS,
-    MAX_SAMPLED_COLUMNS,
     InputError,
     Notes,
     check_limit,
@@ -186,8 +185,6 @@ def fit_in_memory(
         raise InputError(
             "A saved fit by MCMC or averaging holds no rows, so it has no update. Fit all again."
         )
-    remedy = "Use an exact prior, such as 'ridge', or fewer columns."
-    check_limit(len(design.terms), MAX_SAMPLED_COLUMNS, "columns for MCMC or averaging", remedy)
     rows = all_rows(source, design, groups, notes, True)
     rows = join_rows([earlier.rows, rows]) if earlier and earlier.rows else rows
     if not rows.present.any():

@@ -1,14 +1,17 @@
 """What tables refuse, what they mention, and the limits on their size."""
 
+import contextlib
 import difflib
 import re
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+
+from jaxblr.core.limits import TooLargeError
 
 MAX_FORMULA_LENGTH = 50_000
 MAX_EXPRESSION_PARTS = 200
@@ -17,7 +20,6 @@ MAX_COLUMNS = 2_000
 MAX_LEVELS = 2_000
 MAX_DEGREE = 100
 MAX_NUMBERS = 10**8
-MAX_SAMPLED_COLUMNS = 500
 
 
 class InputError(ValueError):
@@ -32,6 +34,15 @@ def check_limit(size: float, limit: int, what: str, remedy: str) -> None:
     """Refuse a size past one of the limits above."""
     if size > limit:
         raise InputError(f"Too many {what}: the limit is {limit:,}. {remedy}")
+
+
+@contextlib.contextmanager
+def refusing_large_runs() -> Iterator[None]:
+    """The samplers' own limits, as bad input."""
+    try:
+        yield
+    except TooLargeError as error:
+        raise InputError(str(error)) from error
 
 
 def quoted(value: object) -> str:

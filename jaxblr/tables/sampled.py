@@ -7,13 +7,12 @@ import jax
 import numpy as np
 
 from jaxblr import mcmc, selection
-from jaxblr.core.limits import most_kept
 from jaxblr.parallel.blocks import join, take
 from jaxblr.tables.blocks import float64
 from jaxblr.tables.design import Rows
 from jaxblr.tables.intervals import Columns
 from jaxblr.tables.priors import FLAT, SHRINKING, Named, Prior, is_named
-from jaxblr.tables.problems import MAX_NUMBERS, InputError, check_limit
+from jaxblr.tables.problems import MAX_NUMBERS, InputError, check_limit, refusing_large_runs
 from jaxblr.tables.ragged import padded
 
 
@@ -50,14 +49,13 @@ def _error_df(prior: Any, learned: Any, like: np.ndarray) -> np.ndarray:
     return np.full_like(like, fixed) if learned is None else learned
 
 
+@refusing_large_runs()
 def run(
     key: Any, prior: Any, rows: Rows, chains: int, draws: int, **options: Any
 ) -> dict[str, Any]:
     """Draws and diagnostics for every data set, in order."""
     numbers = (int(rows.group.max()) + 1) * len(rows.y) * chains * draws * (rows.X.shape[1] + 2)
     check_limit(numbers, MAX_NUMBERS, "groups × draws × columns", "Take fewer draws or groups.")
-    numbers = chains * draws * (rows.X.shape[1] + 2)
-    check_limit(numbers, most_kept(), "draws × columns for this machine", "Take fewer draws.")
     parts, sets = [], []
     for number, batch in enumerate(padded(rows)):
         data: dict[str, Any] = {"precision": batch.precision, "mask": batch.mask}

@@ -70,7 +70,7 @@ class Totals:
                     ("means", rows.total / np.maximum(rows.terms, 1)),
                 ]
             gaps = np.abs(np.array([whole for _, whole in wholes]) - rows.value)
-            near = gaps < 0.03 * np.abs(rows.value)
+            near = gaps < 0.01 * np.abs(rows.value)
             for way, k in zip(*np.nonzero(2 * near.sum(1) >= len(top)), strict=True):
                 gap, what = np.where(near[way, :, k], gaps[way, :, k], np.inf), wholes[way][0]
                 if _is_no_chance(
@@ -91,7 +91,7 @@ def _is_no_chance(
         return False
     step, terms = _resolution(np.vstack([others[:100], value])), np.count_nonzero(others, 0)
     # Each figure may have been rounded after it was added up.
-    matched = gap <= step * (0.5 + np.sqrt(count) * (what == "totals"))
+    matched = gap <= step * (0.5 + (np.sqrt(count) + count / 10) * (what == "totals"))
     matched &= (terms >= 2) & (np.ptp(others, axis=0) > 0)
     # In a series that doubles, each value is about the sum of those before it.
     matched &= (np.abs(2 * others.max(0) - value) > 0.02 * np.abs(value)) | (count < 5)

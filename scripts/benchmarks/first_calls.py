@@ -96,4 +96,16 @@ def shapes(small):
     print(f"  {k + 1} shapes: at most {most:,} memory maps and {peak:.2f} GB")
 
 
-JOBS = [cold, shapes]
+def lengths(small):
+    """What one process holds after fits, with `loo_score`, of tables of random lengths."""
+    rng, total = np.random.default_rng(0), 3 if small else 500
+    for k in range(1, total + 1):
+        n = int(10 ** rng.uniform(1.3, 5))
+        blr.fit("y ~ a + b", dict(zip("aby", rng.normal(size=(3, n)), strict=True))).loo_score()
+        if k % 100 == 0 or k == total:
+            print(
+                f"  {k} tables: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB"
+            )
+
+
+JOBS = [cold, shapes, lengths]

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxblr.core.batching import Window, chunk_elements, map_windows, take, with_rank
 from jaxblr.core.inputs import batch_shape, check_rows
-from jaxblr.core.limits import MAX_CHAINS, MAX_DRAWS, check_count, check_kept
+from jaxblr.core.limits import MAX_CHAINS, MAX_DRAWS, check_count, check_run
 from jaxblr.core.padding import Data
 from jaxblr.core.programs import compiled
 from jaxblr.core.status import Status, first_failure
@@ -36,7 +36,7 @@ from jaxblr.selection.averaging.weights import (
 )
 
 # The most free groups that are enumerated unasked, and on request.
-USUAL_GROUPS, _MOST = 25, 26
+_USUAL, _MOST = 25, 26
 _MODEL_PRIORS = {"uniform": Bernoulli(), "beta-binomial": BetaBinomial()}
 
 
@@ -115,9 +115,9 @@ def average_models(
     )
     num_chains = check_count("num_chains", num_chains, 2, MAX_CHAINS)
     num_draws = check_count("num_draws", num_draws, MIN_DRAWS, MAX_DRAWS)
-    samples = free > (0 if method == "sample" else USUAL_GROUPS) and method != "enumerate"
+    samples = free > (0 if method == "sample" else _USUAL) and method != "enumerate"
     if samples:
-        check_kept(num_chains, num_draws, 3 * shape[-1] + 2 * free)
+        check_run(num_chains, num_draws, 1, shape[-1] + free, 2 * shape[-1] ** 2)
     num_best = min(num_best, 2**free, num_chains * num_draws if samples else num_best)
     # The costly program comes last, and serves any rows, precisions, masks and prior over models.
     data, status = _centre(*Data.of(X, y, precision, mask).with_all_digits())
