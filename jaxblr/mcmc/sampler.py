@@ -29,6 +29,8 @@ from jaxblr.mcmc.search import fit_frame
 from jaxblr.mcmc.target import LogDensity, Point
 
 _MAX_DIVERGENCE = 0.02
+# With this few rows, heavy tails give every exact fit to some of them a funnel with real mass.
+_FEW_ROWS = 12
 
 
 @register_dataclass
@@ -137,6 +139,8 @@ def _begin(target: LogDensity, settings: Settings) -> ChainState:
     unscouted = any(part.is_mixture for part, _ in target.prior.scalars)
     misses_tail = fitted.misses_tail | unscouted | target.prior.beta.may_have_gaps
     jumps = (fitted.has_rival | misses_tail) & (method in ("auto", "hmc")) | (method == "jumps")
+    if target.robust is not None and method == "auto":
+        jumps |= (target.robust.count > target.beta_size) & (target.robust.count <= _FEW_ROWS)
     return ChainState(
         frame,
         kernel.first_tuning(target.size, target.dtype),
@@ -172,7 +176,12 @@ def _sample_independently(
     if not settings.resumed:
         # A chain that lingers anywhere shows that the proposal has too little mass there.
         kept = record.draws[0].size
-        local = state.has_rival | state.misses_tail | (record.rates.acceptance.mean() < 0.4)
+        local = (
+            state.has_rival
+            | state.misses_tail
+            | state.uses_jumps
+            | (record.rates.acceptance.mean() < 0.4)
+        )
         local |= least_ess(draws) < 0.15 * kept
         local |= (draws.status != 0) & settings.could_converge
         local &= state.status == 0

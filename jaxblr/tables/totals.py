@@ -70,7 +70,7 @@ class Totals:
                     ("means", rows.total / np.maximum(rows.terms, 1)),
                 ]
             gaps = np.abs(np.array([whole for _, whole in wholes]) - rows.value)
-            near = gaps < 0.01 * np.abs(rows.value)
+            near = gaps < 0.03 * np.abs(rows.value)
             for way, k in zip(*np.nonzero(2 * near.sum(1) >= len(top)), strict=True):
                 gap, what = np.where(near[way, :, k], gaps[way, :, k], np.inf), wholes[way][0]
                 if _is_no_chance(
