@@ -89,9 +89,9 @@ class Density:
     @property
     def may_have_gaps(self) -> bool:
         """Whether this is a mixture whose components have bounds of their own."""
-        return self.is_mixture and any(
-            map(distributions.is_bounded, distributions.layers(self.source))
-        )
+        with _broadcasting():
+            layers = distributions.layers(self.source) if self.is_mixture else ()
+            return any(map(distributions.is_bounded, layers))
 
     @property
     def is_made_of_normals(self) -> bool:
@@ -108,7 +108,8 @@ class Density:
     @property
     def transform(self) -> Any:
         """The map onto a support that is not a box, such as a simplex; otherwise None."""
-        return distributions.bijector(self.source) if self.is_joint else None
+        with _broadcasting():
+            return distributions.bijector(self.source) if self.is_joint else None
 
     def bounds(self) -> tuple[Any, Any]:
         """The ends of the support, each None where there is none."""

@@ -148,7 +148,7 @@ def bounds(source: Any) -> tuple[Any, Any]:
     )
     if is_instance(source, "FoldedDistribution"):
         return jnp.maximum(jnp.maximum(lower, -upper), 0), jnp.maximum(upper, -lower)
-    first, second = (_transform(source)(jnp.asarray(end, float)) for end in (lower, upper))
+    first, second = (_transform(source)(end) for end in (lower, upper))
     return jnp.minimum(first, second), jnp.maximum(first, second)
 
 

@@ -32,6 +32,7 @@ def independence_proposal(density: LogDensity) -> IndependenceProposal:
 
     Alone it is fast where it fits, and sticks where it does not. `run_mcmc` checks which.
 
+    >>> import jax, jax.numpy as jnp
     >>> from jaxblr import independent, logdensity, metropolis_init, metropolis_step
     >>> density = logdensity(independent(), jnp.ones((50, 1)), jnp.linspace(0, 1, 50))
     >>> state = metropolis_init(density.initial_position, density)

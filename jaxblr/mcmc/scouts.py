@@ -131,7 +131,12 @@ def scout(
     def seen_from(frame: Frame, centre: Array) -> tuple[Array, Array, Array]:
         """Each position's normals, its log density beside the centre's, and if it is missed."""
         z = frame.backward(positions - frame.origin[:, None])
-        height = values - centre + frame.forward(z)[1] - jnp.log(frame.spread) * frame.has_sigma
+        height = (
+            values
+            - centre
+            + frame.forward(z)[1]
+            - (jnp.log(frame.spread) if frame.has_sigma else 0)
+        )
         height = jnp.where(jnp.isfinite(height), height, -jnp.inf)
         return z, height, height + jnp.sum(z**2, 0) / 2 > _EXCESS
 

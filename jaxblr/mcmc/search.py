@@ -65,7 +65,7 @@ def fit_frame(target: LogDensity) -> Fitted:
         new, to_beat = found._replace(log_mass=log_mass).packed(), search.best[-1]
         table = lax.dynamic_update_index_in_dim(search.table, new, number, 0)
         best = jnp.where((number == 0) | (log_mass > to_beat), new, search.best)
-        report = look(best, table, number + (number > 0), search.report.tried)
+        report = look(best, table, jnp.where(number > 0, number + 1, 0), search.report.tried)
         # A lead's density only hints at the mass of its mode, so the bar is low at first.
         is_new = (number == 0) | (log_mass > to_beat + 1)
         going = report.promise > jnp.where(is_new, -15, -8) - len(spread)

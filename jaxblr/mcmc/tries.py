@@ -35,7 +35,7 @@ def try_mixture(
     """`here` and tries from a mixture or a Cauchy law, with their log densities under the two."""
     chances = jnp.nan_to_num(jax.nn.softmax(mixture.log_weight))
     chances = (1 - _DEFENCE) * (0.85 * chances + 0.15 / len(chances))
-    part = choose(jnp.append(chances, _DEFENCE), uniform[0])
+    part = choose(jnp.pad(chances, (0, 1), constant_values=_DEFENCE), uniform[0])
     own = jnp.minimum(part, len(chances) - 1)
     normal = mixture.centre[own] + mixture.width[own] * ndtri(uniform[1])
     wild = cauchy[0] + cauchy[1] * jnp.tan(math.pi * (uniform[1] - 0.5))

@@ -94,7 +94,8 @@ def _is_no_chance(
     matched = gap <= step * (0.5 + (np.sqrt(count) + count / 10) * (what == "totals"))
     matched &= (terms >= 2) & (np.ptp(others, axis=0) > 0)
     # In a series that doubles, each value is about the sum of those before it.
-    matched &= (np.abs(2 * others.max(0) - value) > 0.02 * np.abs(value)) | (count < 5)
+    halves = np.abs(np.sort(others, 0)[-2:] * [[4], [2]] - value) <= 0.02 * np.abs(value)
+    matched &= ~halves.all(0) | (count < 5)
     if 2 * matched.sum() < len(value):
         return False
     reach = np.abs(value) if what == "totals" else others.std(0)

@@ -73,9 +73,16 @@ def test_no_array_grows_with_the_draws_when_only_summaries_are_kept():
 
 
 @pytest.mark.slow
-def test_a_float32_program_has_no_float64_and_pins_its_products(x64):
-    errors = blr.student_t_errors(dist.Gamma(2.0, 0.1))
-    text = lowered(blr.independent([dist.HalfNormal(), lambda b: -b * b], row_precision=errors))
+@pytest.mark.parametrize("mixed", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_a_float32_program_has_no_float64_and_pins_its_products(x64, mixed):
+    errors, first = blr.student_t_errors(dist.Gamma(2.0, 0.1)), dist.HalfNormal()
+    if mixed:
+        shifted = dist.TransformedDistribution(first, dist.transforms.AffineTransform(1.0, 2.0))
+        halves = dist.Categorical(np.full(2, 0.5, np.float32))
+        first = dist.MixtureGeneral(halves, [first, shifted], support=dist.constraints.positive)
+    prior = blr.independent([first, lambda b: -b * b], first if mixed else None, errors)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        text = lowered(prior)
     lines = text.splitlines()
     assert all("HIGHEST" in line for line in lines if "dot_general" in line)
     # Under x64 a Python number is a float64 scalar until it is converted.
