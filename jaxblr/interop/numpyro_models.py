@@ -25,6 +25,7 @@ from jaxblr.core.inputs import check_rows
 from jaxblr.core.rows import Rows
 from jaxblr.exact.belief import NIG, Params
 from jaxblr.mcmc.densities import Density
+from jaxblr.mcmc.distributions import bijector, is_bounded, layers, log_prob
 from jaxblr.mcmc.errors import StudentTErrors
 from jaxblr.mcmc.joint import Prior, check_prior
 from jaxblr.mcmc.parameters import is_distribution
@@ -171,6 +172,28 @@ def _one_data_set(prior: Prior | ShrinkagePrior, X: Any, y: Any, precision: Any,
     return rows
 
 
+class _Confined(dist.Distribution):
+    """A distribution whose density is zero outside the support of its inner layers too."""
+
+    pytree_data_fields = ("inner",)
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        super().__init__(inner.batch_shape, inner.event_shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        onto = bijector(self.inner)
+        box = constraints.independent(constraints.real, self.event_dim)
+        return box if onto is None or not self.event_dim else onto.codomain
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        return self.inner.sample(key, sample_shape)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        return log_prob(self.inner, jnp.asarray(value))
+
+
 def _sample(
     name: str, density: Density | Separate, shape: tuple[int, ...], positive: bool = False
 ) -> Array:
@@ -178,6 +201,8 @@ def _sample(
     source, (lower, upper) = getattr(density, "source", None), density.bounds()
     if is_distribution(source) and not (positive and lower is None):
         assert source is not None
+        if any(map(is_bounded, list(layers(source))[1:])):
+            source = _Confined(source)
         return numpyro.sample(
             name, source if source.event_shape else source.expand(shape).to_event()
         )

@@ -108,10 +108,8 @@ class BayesianRegressor(RegressorMixin, BaseEstimator):
             self._has_intercept, self._rows, self._weight = bool(self.fit_intercept), 0, 0.0
             self._width = max(self._span()[1], _LEAST_WIDTH if len(X) <= _SMALL else 2)
             self._origin = _centre(X[np.flatnonzero(weight)[:256]]) * self._has_intercept
-        self._rows, self._weight = (
-            self._rows + int(np.count_nonzero(weight)),
-            self._weight + weight.sum(),
-        )
+        self._rows += int(np.count_nonzero(weight))
+        self._weight += weight.sum()
         if self._rows == 1:
             self._only_row = X[weight > 0], y[weight > 0], weight[weight > 0]
         start, stop = self._span()

@@ -103,9 +103,8 @@ class Jumps(NamedTuple):
 
     def _scalar_spreads(self, number: Array | int) -> Float[Array, " size-p"]:
         frame, p = self.modes.at(number).frame, self.target.beta_size
-        return jnp.append(jnp.linalg.norm(frame.basis[p:], axis=1), frame.spread)[
-            : self.target.size - p
-        ]
+        spreads = jnp.append(jnp.linalg.norm(frame.basis[p:], axis=1), frame.spread)
+        return spreads[: self.target.size - p]
 
     def _between_scalar_components(self, uniform: Array, values: Array) -> Array:
         """Where the prior of ν or of σ is a mixture, tries from its components."""

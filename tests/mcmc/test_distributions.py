@@ -6,9 +6,12 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro.distributions import constraints, transforms
+from numpyro.infer import Predictive
+from numpyro.infer.util import log_density
 from scipy import stats
 
 import jaxblr as blr
+from jaxblr.interop.numpyro_models import independent_model
 from tests.mcmc.oracles import KEY, cdf_distance
 
 NORMAL, GAMMA = dist.Normal(0.2, 1.0), dist.Gamma(2.0, 2.0)
@@ -226,3 +229,13 @@ def test_log_joint_is_minus_infinity_outside_an_inner_support():
     expected = stats.expon.logpdf([0.5, 1.5], 1, 0.5) + stats.norm.logpdf([0.5, 1.5])
     np.testing.assert_allclose(values, expected, rtol=1e-6)
     np.testing.assert_allclose(slopes, [-0.5, -3.5])
+
+
+def test_the_reference_model_keeps_to_an_inner_support():
+    prior = blr.independent(affine(dist.HalfNormal(1.0), 0.0, -1.0), sigma=1.0)
+    data = prior, np.ones((1, 1)), np.zeros(1)
+    found = [
+        log_density(independent_model, data, {}, {"beta": np.array([b])})[0] for b in (0.5, -0.5)
+    ]
+    np.testing.assert_allclose(found, [-np.inf, np.log(2) + 2 * stats.norm.logpdf(0.5)], rtol=1e-6)
+    assert Predictive(independent_model, num_samples=50)(KEY, *data[:2])["beta"].max() < 0

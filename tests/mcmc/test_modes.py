@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -42,6 +43,20 @@ def test_a_spike_of_any_width_has_its_weight(rng):
         inside = np.abs(beta - at) <= 5 * width
         assert inside.mean() == pytest.approx(likelihood(at) / (likelihood(at) + slab), abs=0.05)
         assert at or beta[inside].std() == pytest.approx(width, rel=0.1)
+
+
+@pytest.mark.thorough
+def test_jumps_go_on_from_the_final_state(rng):
+    X, y, prior = (
+        np.ones((20, 1)),
+        rng.normal(size=20),
+        blr.independent(two_normals([0.0, 0.0], [1e-9, 3.0])),
+    )
+    first = blr.run_mcmc(KEY, prior, X, y)
+    more = blr.run_mcmc(jax.random.key(1), prior, X, y, state=first.state)
+    assert more.status == 0 and more.state.uses_jumps
+    shares = [np.mean(np.abs(draws.beta) < 1e-8) for draws in (first, more)]
+    assert shares[1] == pytest.approx(shares[0], abs=0.04) and shares[0] > 0.1
 
 
 @pytest.mark.thorough
