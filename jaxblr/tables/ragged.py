@@ -71,6 +71,16 @@ class Padded(NamedTuple):
     mask: np.ndarray
 
 
+def _one_of_few(rows: int, least: int, sets: int, width: int) -> int:
+    """A length to pad to. Spare rows cost milliseconds, and a program for a new length seconds."""
+    if sets == 1:
+        for length in (2**7, 2**10, 2**13, 2**16, 2**19):
+            if rows <= length <= 2**22 // width:
+                return length
+    unit = padded_length(rows, least) // (1 if rows <= 2**12 else 4)
+    return -(-rows // unit) * unit
+
+
 def padded(rows: Rows, least: int = 1, few: int = 0) -> Iterator[Padded]:
     """Every data set, for methods that need its rows together. Like sizes share a batch.
 
@@ -82,8 +92,11 @@ def padded(rows: Rows, least: int = 1, few: int = 0) -> Iterator[Padded]:
     left = np.argsort(-sizes, kind="stable")
     while len(left):
         length = max(int(sizes[left[0]]), least)
-        unit = 8 if not few else padded_length(length, few) // (1 if length <= 2**14 else 4)
-        length = -(-length // unit) * unit
+        length = (
+            _one_of_few(length, few, len(sizes), rows.X.shape[1] * responses)
+            if few
+            else -(-length // 8) * 8
+        )
         fits = length * np.arange(1, len(left) + 1) <= 3 * np.cumsum(sizes[left]) + 2**13
         batch, left = np.split(left, [max(1, int(fits.sum()))])
         at, inside = runs.tiles(np.tile(batch, responses), length)

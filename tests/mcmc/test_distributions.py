@@ -144,7 +144,7 @@ DISCRETE = (
 )
 # NumPyro draws from these only with other packages, or not at all. They state their supports.
 BY_GRID = "ImproperUniform", "MaskedDistribution", "TruncatedGamma", "GaussianCopulaBeta"
-QUICK = "TransformedDistribution", "Mixture"
+QUICK = ("TransformedDistribution",)
 
 
 def build(name, table):

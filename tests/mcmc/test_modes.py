@@ -23,6 +23,7 @@ def two_normals(loc, scale, share=0.5):
     return dist.MixtureSameFamily(mixing, dist.Normal(np.array(loc), np.array(scale)))
 
 
+@pytest.mark.thorough
 def test_a_spike_of_any_width_has_its_weight(rng):
     x = rng.normal(size=30)
     y = 0.2 * x + rng.normal(size=30)

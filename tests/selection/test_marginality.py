@@ -31,7 +31,7 @@ def restricted(X, y):
     return special.softmax(logs) @ models, special.logsumexp(logs)
 
 
-@pytest.mark.parametrize("depth", [6, 3])
+@pytest.mark.parametrize("depth", [pytest.param(6, marks=pytest.mark.thorough), 3])
 def test_enumeration(rng, monkeypatch, depth):
     monkeypatch.setattr(enumeration, "depth", lambda _: depth)
     X, y = simulate(rng)
@@ -44,7 +44,7 @@ def test_enumeration(rng, monkeypatch, depth):
     assert found.log_bayes_factor == pytest.approx(log_bayes_factor, abs=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_sampling(rng):
     X, y = simulate(rng)
     found = blr.average_models(
