@@ -141,7 +141,8 @@ class Sampling:
             value = getattr(self, name)
             if not isinstance(value, int | np.integer) or not least <= value <= most:
                 raise InputError(
-                    f"{name} must be a whole number from {least} to {most:,}, not {value}."
+                    f"{name} must be a whole number from {least} to the limit of {most:,}, "
+                    f"not {value}."
                 )
             object.__setattr__(self, name, int(value))
 

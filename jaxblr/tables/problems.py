@@ -62,10 +62,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence with the nearest known name, or else with the choices."""
     folded = {option.casefold(): option for option in known}
     name = name.casefold()
-    # One letter makes another word of a short name, and one digit another number.
+    # Another letter makes another word of a short name, and another digit another number.
     digits, cutoff = re.findall(r"\d+", name), 0.75 if len(name) > 3 else 1
     near = difflib.get_close_matches(name, folded, cutoff=cutoff)
-    for option in near or [x for x in folded if len(x) == 3 and sorted(x) == sorted(name)]:
+    slips = (x for x in folded if abs(len(x) - len(name)) <= 1 and set(x) == set(name))
+    for option in near or slips:
         if re.findall(r"\d+", option) == digits:
             return f"Did you mean {quoted(folded[option])}?"
     return f"The choices are {listed(folded.values(), 30)}."
